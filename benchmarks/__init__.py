@@ -1,0 +1,1 @@
+"""linstack against its peers. Run `python -m benchmarks --help`."""

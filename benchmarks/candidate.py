@@ -1,0 +1,62 @@
+"""What the benchmark times: a callable with its inputs, and tables of such candidates."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import linstack
+
+Shape = tuple[int, ...]
+OURS = "linstack"
+
+
+@dataclass
+class Candidate:
+    """`call(x)` computes the table's function, and `parameters` are what it trains."""
+
+    call: Callable[[Tensor], Tensor]
+    x: Tensor
+    parameters: Sequence[Tensor]
+    backend: str | None = None
+    checked: bool = True  # False for a floor, which computes something else
+
+    @classmethod
+    def of(cls, module: nn.Module, x: Tensor, **options: Any) -> "Candidate":
+        return cls(module, x, list(module.parameters()), **options)
+
+    def compiled(self) -> "Candidate":
+        return Candidate(torch.compile(self.call, dynamic=False), self.x, self.parameters)
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return linstack.use_backend(self.backend) if self.backend else contextlib.nullcontext()
+
+
+@dataclass
+class Case:
+    """The candidates for one shape. Each is built on demand, with the same values."""
+
+    builders: dict[str, Callable[[], Candidate]]
+    expected: Callable[[Tensor], Tensor]  # of a candidate's x, in float64
+    flops: float  # of the forward pass
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    axes: str
+    shapes: Sequence[Shape]
+    build: Callable[[Shape, dict[str, Any]], Case]  # the second argument: device and dtype
+    # Those whose time and memory get a column of their own. The first is the original.
+    columns: Sequence[str]
+    compiled: Sequence[str] = field(default=())
+    floor: str | None = None
+
+
+def loaded(module: nn.Module, **values: Tensor) -> nn.Module:
+    """`module` with these values; `__` in a name stands for a dot."""
+    module.load_state_dict({name.replace("__", "."): value for name, value in values.items()})
+    return module

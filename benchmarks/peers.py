@@ -1,0 +1,27 @@
+"""The installed layers that linstack is compared with, by the benchmark and by the tests."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+from torch import nn
+
+
+def original_stacked() -> type[nn.Module]:
+    """The class that scvi-tools ships, from its stand-alone package."""
+    from stacked_linear import StackedLinearLayer
+
+    return StackedLinearLayer
+
+
+@functools.cache
+def original_batch_linear() -> type[nn.Module]:
+    """Loaded by path: torch-uncertainty's own `__init__` needs torchvision and Lightning."""
+    package = importlib.util.find_spec("torch_uncertainty")
+    if package is None:
+        raise ModuleNotFoundError("torch-uncertainty is not installed: run `make setup`")
+    path = Path(package.origin).parent / "layers" / "batch_ensemble.py"
+    spec = importlib.util.spec_from_file_location("original_batch_ensemble", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.BatchLinear

@@ -1,0 +1,88 @@
+"""Checks each candidate's result, then times the candidates in turn."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .candidate import Candidate, Case
+
+MODES = ("forward", "train")
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+_BURST_SECONDS = 0.004  # a short call is repeated for this long in each turn
+
+
+def check(name: str, candidate: Candidate, case: Case) -> None:
+    """Compare the output and the input's gradient with float64."""
+    if not candidate.checked:
+        return
+    x, exact_x = candidate.x.detach().requires_grad_(), candidate.x.double().requires_grad_()
+    with candidate.context():
+        y = candidate.call(x)
+    exact = case.expected(exact_x)
+    dy = torch.randn_like(y)
+    gradients = torch.autograd.grad(y, x, dy) + torch.autograd.grad(exact, exact_x, dy.double())
+    for got, want in ((y, exact), gradients):
+        error = (got - want).norm() / want.norm()
+        if got.shape != want.shape or not error < _TOLERANCE[x.dtype]:
+            raise AssertionError(f"{name} is wrong: relative error {error:.1e}")
+
+
+def step(candidate: Candidate, mode: str) -> Callable[[], object]:
+    """One forward pass, or one forward and backward pass with every gradient."""
+    call = candidate.call
+    if mode == "forward":
+        return lambda: call(candidate.x)
+    x = candidate.x.detach().requires_grad_()
+    wanted = [x, *candidate.parameters]
+    # In the output's own layout, as an activation after the layer would send it back.
+    with candidate.context():
+        dy: Tensor = torch.randn_like(call(x))
+    return lambda: torch.autograd.grad(call(x), wanted, dy)
+
+
+def _seconds(function: Callable[[], object], repeats: int, on_gpu: bool) -> float:
+    if on_gpu:
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        begin.record()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        function()
+    if not on_gpu:
+        return (time.perf_counter() - start) / repeats
+    end.record()
+    end.synchronize()
+    return begin.elapsed_time(end) / 1e3 / repeats
+
+
+def median_seconds(
+    candidates: dict[str, Candidate], mode: str, budget: float, least_turns: int
+) -> dict[str, float]:
+    """The median time of a step. `budget` is the seconds to spend on each candidate."""
+    steps = {name: step(candidate, mode) for name, candidate in candidates.items()}
+
+    def turn(name: str, repeats: int) -> float:
+        candidate = candidates[name]
+        with candidate.context(), torch.set_grad_enabled(mode == "train"):
+            return _seconds(steps[name], repeats, candidate.x.is_cuda)
+
+    for name in steps:
+        turn(name, 1)
+    repeats = {name: max(1, round(_BURST_SECONDS / turn(name, 2))) for name in steps}
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    order = list(steps)
+    deadline = time.perf_counter() + budget * len(steps)
+    gc.disable()
+    try:
+        while len(samples[order[0]]) < least_turns or time.perf_counter() < deadline:
+            # Shuffled, so that no candidate always inherits the same one's caches and heap.
+            for position in torch.randperm(len(order)).tolist():
+                name = order[position]
+                samples[name].append(turn(name, repeats[name]))
+    finally:
+        gc.enable()
+    return {name: statistics.median(times) for name, times in samples.items()}

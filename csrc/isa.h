@@ -1,0 +1,58 @@
+// Which instruction sets this build holds, and which of them this processor runs.
+#pragma once
+
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "problem.h"
+
+// LINSTACK_PORTABLE compiles every tile shape as plain C++, so that any machine can test them all.
+#if defined(LINSTACK_PORTABLE)
+#define LINSTACK_HAS_X86_TILES
+#define LINSTACK_HAS_NEON_TILE
+#elif defined(__x86_64__)
+#define LINSTACK_HAS_X86_TILES
+#define LINSTACK_X86_INTRINSICS
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#define LINSTACK_HAS_NEON_TILE
+#endif
+
+// Code between these two may use the named features. All library headers are included above, so
+// none of their shared inline functions is compiled for a processor that the user may not have.
+#define LINSTACK_PRAGMA(text) _Pragma(#text)
+#if !defined(LINSTACK_X86_INTRINSICS)
+#define LINSTACK_BEGIN_TARGET(features)
+#define LINSTACK_END_TARGET
+#elif defined(__clang__)
+#define LINSTACK_BEGIN_TARGET(features) \
+  LINSTACK_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define LINSTACK_END_TARGET LINSTACK_PRAGMA(clang attribute pop)
+#else
+#define LINSTACK_BEGIN_TARGET(features) \
+  LINSTACK_PRAGMA(GCC push_options) LINSTACK_PRAGMA(GCC target(features))
+#define LINSTACK_END_TARGET LINSTACK_PRAGMA(GCC pop_options)
+#endif
+
+namespace linstack {
+
+extern const Kernels kAvx512, kAvx2, kNeon;
+
+// Widest first.
+inline std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> usable;
+#if defined(LINSTACK_PORTABLE)
+  usable = {&kAvx512, &kAvx2, &kNeon};
+#elif defined(LINSTACK_HAS_X86_TILES)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f")) usable.push_back(&kAvx512);
+    usable.push_back(&kAvx2);
+  }
+#elif defined(LINSTACK_HAS_NEON_TILE)
+  usable.push_back(&kNeon);
+#endif
+  return usable;
+}
+
+}  // namespace linstack

@@ -1,0 +1,295 @@
+// One task of an OuterProduct: the gradients of the parameters.
+//
+// The sum runs over rows, a batch of them at a time. The columns of one operand (`down`, as a rule
+// dy) become panels, and those of the other (`across`) the block.
+
+// One of the two operands, and everything that is indexed by its columns.
+struct Side {
+  Rows rows;
+  Range columns;
+  Index width;
+  const float* scale;
+  double *scale_grad, *bias_grad;
+  Index weight_stride, weight_grad_stride;
+};
+
+struct RowBatch {
+  Index count;
+  Index group[kBlockDepth];
+  const float *down[kBlockDepth], *across[kBlockDepth];
+};
+
+struct OuterScratch {
+  alignas(64) float block[kPackedFloats];
+  ColumnPanels panels;
+  alignas(64) float results[kTileRows][kMaxColumns];
+  alignas(64) float row[kMaxColumns];
+  alignas(64) float across_scale_grad[kMaxColumns];
+  RowBatch batches[2];
+  InPlace in_place;
+  Lookahead lookahead;
+};
+static_assert(sizeof(OuterScratch) <= kScratchBytes);
+
+inline void add_to(double* sums, const float* values, Index size) {
+  for (Index at = 0; at < size; ++at) sums[at] += values[at];
+}
+
+class OuterProductTask {
+ public:
+  OuterProductTask(const OuterProduct<double>& job, const Task& task, OuterScratch& scratch)
+      : job_(job), task_(task), scratch_(scratch) {
+    const Weights& weights = job.weights;
+    const bool only_bias = !job.weight_grad && !job.r_grad && !job.s_grad;
+    const Range inputs = only_bias ? Range{0, 0} : task.inputs;
+    down_ = {job.dy,     task.outputs,  job.outputs,           job.s,
+             job.s_grad, job.bias_grad, weights.output_stride, job.inputs};
+    across_ = {job.x, inputs, job.inputs, job.r, job.r_grad, nullptr, weights.input_stride, 1};
+    // Vectors run along the outputs when the inputs are too few to fill them. The bias gradient
+    // then comes from a column of ones next to the inputs.
+    const bool swapped = inputs.size() < std::min<Index>(kTileRows, task.outputs.size());
+    if (swapped) std::swap(down_, across_);
+    merged_ = weights.shared && !job.r_grad && !job.s_grad && !swapped;
+    direct_ = (merged_ || !job.r) && across_.weight_grad_stride == 1;
+  }
+
+  void run() {
+    clear_sums();
+    Cursor cursor(job_.grouping, task_, task_.groups);
+    RowBatch* batches = scratch_.batches;
+    Index next_matrix = job_.weights.shared ? 0 : task_.groups.begin;  // the first not yet written
+    take_rows(cursor, batches[0]);
+    for (int now = 0; batches[now].count; now ^= 1) {
+      take_rows(cursor, batches[now ^ 1]);
+      const Index matrix = job_.weights.shared ? 0 : batches[now].group[0];
+      for (; next_matrix < matrix; ++next_matrix) clear_matrix(next_matrix);
+      weight_grad_ = matrix_at(matrix);
+      overwrites_ = next_matrix == matrix;
+      next_matrix = matrix + 1;
+      add_batch(batches[now], batches[now ^ 1]);
+    }
+    const Index end = job_.weights.shared ? 1 : task_.groups.end;
+    for (; next_matrix < end; ++next_matrix) clear_matrix(next_matrix);
+  }
+
+ private:
+  float* matrix_at(Index matrix) const {
+    return job_.weight_grad ? job_.weight_grad + matrix * job_.outputs * job_.inputs : nullptr;
+  }
+
+  void clear_matrix(Index matrix) const {
+    if (!job_.weight_grad) return;
+    for (Index output = task_.outputs.begin; output < task_.outputs.end; ++output)
+      std::fill_n(matrix_at(matrix) + output * job_.inputs + task_.inputs.begin,
+                  task_.inputs.size(), 0.f);
+  }
+
+  void clear_sums() const {
+    for (const Side* side : {&down_, &across_})
+      for (double* sums : {side->scale_grad, side->bias_grad})
+        for (Index group = task_.groups.begin; sums && group < task_.groups.end; ++group)
+          std::fill_n(sums + group * side->width + side->columns.begin, side->columns.size(), 0.);
+  }
+
+  // A batch ends with its group, unless the groups are merged.
+  void take_rows(Cursor& cursor, RowBatch& batch) const {
+    Index count = 0, limit = kBlockDepth;
+    for (Run run; count < limit && (run = cursor.take(count ? limit - count : 1)).count;) {
+      if (count == 0 && !merged_) {
+        const Index left = cursor.left_in_group() + 1;
+        limit = std::min(left, even_block(left, kBlockDepth, 4));
+      }
+      const float *down = down_.rows.at(run, 0), *across = across_.rows.at(run, 0);
+      const Index down_stride = down_.rows.row_stride, across_stride = across_.rows.row_stride;
+      for (Index row = 0; row < run.count; ++row) {
+        batch.group[count + row] = run.group;
+        batch.down[count + row] = down + row * down_stride;
+        batch.across[count + row] = across + row * across_stride;
+      }
+      count += run.count;
+    }
+    batch.count = count;
+  }
+
+  // Some columns of a row, contiguous. Merged rows are scaled here, the others after the product.
+  LINSTACK_INLINE const float* read(const Side& side, const float* row, Index group, Range columns,
+                                    float* buffer) const {
+    const float* scale =
+        merged_ && side.scale ? side.scale + group * side.width + columns.begin : nullptr;
+    const Index stride = side.rows.column_stride;
+    return contiguous(row + columns.begin * stride, stride, columns.size(), scale, buffer);
+  }
+
+  void add_batch(const RowBatch& batch, const RowBatch& next) {
+    const Range down = down_.columns, across = across_.columns;
+    const bool packs = down.size() > kTileRows && batch.count > 2;
+    const bool copies = packs || across_.rows.column_stride != 1 || (merged_ && across_.scale);
+    const bool fits = !copies || (!packs && batch.count * kMaxColumns <= kPackedFloats);
+    const Index width = even_block(across.size(), fits ? kMaxColumns : kBlockColumns, kTileColumns);
+    const auto block_at = [&](Index at) { return Range{at, std::min(at + width, across.end)}; };
+    const auto chunk_at = [&](Index at) {
+      return Range{at, std::min(at + ColumnPanels::kColumns, down.end)};
+    };
+
+    for (Range block = block_at(across.begin); block.size() > 0; block = block_at(block.end)) {
+      load_block(batch, block, packs);
+      Range chunk = chunk_at(down.begin);
+      do {
+        load_panels(batch, chunk, block.begin == across.begin);
+        if (packs) {
+          scratch_.lookahead.clear();
+          if (chunk.end < down.end) {
+            look_ahead(down_, batch.down, batch.count, chunk_at(chunk.end));
+          } else {
+            const bool wider = block.end < across.end;
+            const RowBatch& rows = wider ? batch : next;
+            look_ahead(down_, rows.down, rows.count, chunk_at(down.begin));
+            look_ahead(across_, rows.across, rows.count, block_at(wider ? block.end : across.begin));
+          }
+        }
+        multiply(batch, chunk, block, packs);
+        chunk = chunk_at(chunk.end);
+      } while (chunk.size() > 0);
+    }
+  }
+
+  void look_ahead(const Side& side, const float* const* rows, Index count, Range columns) {
+    if (side.rows.column_stride != 1) return;
+    for (Index k = 0; k < count; ++k) scratch_.lookahead.add(rows[k] + columns.begin, columns.size());
+  }
+
+  void load_block(const RowBatch& batch, Range block, bool packs) {
+    const Side side = across_;
+    if (packs) {
+      const Packed packed{scratch_.block, batch.count, block.size()};
+      for (Index k = 0; k < batch.count; ++k)
+        pack_row(packed, k, read(side, batch.across[k], batch.group[k], block, scratch_.row));
+      return;
+    }
+    const Index stride = round_up(block.size(), kLine);
+    for (Index k = 0; k < batch.count; ++k)
+      scratch_.in_place.rows[k] =
+          read(side, batch.across[k], batch.group[k], block, scratch_.block + k * stride);
+    scratch_.in_place.seal(batch.count, block.size());
+  }
+
+  void load_panels(const RowBatch& batch, Range chunk, bool first_block) {
+    const Side side = down_;
+    ColumnPanels& panels = scratch_.panels;
+    for (Index k = 0; k < batch.count && chunk.size() > 0; ++k)
+      panels.pack_row(k, read(side, batch.down[k], batch.group[k], chunk, scratch_.row),
+                      chunk.size());
+    if (across_.bias_grad)
+      for (Index k = 0; k < batch.count; ++k) panels.at(k, chunk.size()) = 1;
+
+    if (!side.bias_grad || !first_block) return;
+    double* sums = side.bias_grad + chunk.begin;
+    if (!merged_)
+      return panels.add_column_sums(batch.count, chunk.size(), sums + batch.group[0] * side.width);
+    const Index stride = side.rows.column_stride;
+    for (Index k = 0; k < batch.count; ++k)
+      add_to(sums + batch.group[k] * side.width,
+             contiguous(batch.down[k] + chunk.begin * stride, stride, chunk.size(), nullptr,
+                        scratch_.row),
+             chunk.size());
+  }
+
+  float* weight_grad_row(Index column, Range block) const {
+    return weight_grad_ + column * down_.weight_grad_stride +
+           block.begin * across_.weight_grad_stride;
+  }
+
+  const float* weight_row(Index column, Range block) const {
+    return job_.weights.data + column * down_.weight_stride + block.begin * across_.weight_stride;
+  }
+
+  // The loaded panels times the loaded block.
+  void multiply(const RowBatch& batch, Range chunk, Range block, bool packed) {
+    const Index group = batch.group[0], sums_at = group * across_.width + block.begin;
+    const bool needs_weights = down_.scale_grad || across_.scale_grad;
+    if (needs_weights) std::fill_n(scratch_.across_scale_grad, round_up(block.size(), kLanes), 0.f);
+    const Index end = chunk.end + (across_.bias_grad ? 1 : 0);
+
+    for (Index first = chunk.begin; first < end; first += kTileRows) {
+      Panel panel;
+      panel.count = static_cast<int>(std::min<Index>(kTileRows, end - first));
+      panel.step = ColumnPanels::kStep;
+      Upcoming upcoming;
+      upcoming.count = 0;
+      const float* packed_rows = &scratch_.panels.at(0, first - chunk.begin);
+      for (int row = 0; row < panel.count; ++row) {
+        const Index column = first + row;
+        panel.rows[row] = packed_rows + row;
+        panel.sinks[row] = overwrite(scratch_.results[row]);
+        if (column == chunk.end) continue;
+        if (needs_weights) upcoming.rows[upcoming.count++] = weight_row(column, block);
+        if (!weight_grad_) continue;
+        float* target = weight_grad_row(column, block);
+        upcoming.rows[upcoming.count++] = target;
+        if (direct_) panel.sinks[row] = {target, kOnes.values, overwrites_ ? kZeros.values : target};
+      }
+      if (packed) {
+        sweep_packed(panel, {scratch_.block, batch.count, block.size()}, upcoming,
+                     scratch_.lookahead);
+      } else {
+        sweep_in_place(panel, scratch_.in_place);
+      }
+      for (int row = 0; row < panel.count; ++row) {
+        if (first + row == chunk.end) {
+          add_to(across_.bias_grad + sums_at, scratch_.results[row], block.size());
+        } else if (!direct_) {
+          distribute(scratch_.results[row], group, first + row, block);
+        }
+      }
+    }
+    if (across_.scale_grad)
+      add_to(across_.scale_grad + sums_at, scratch_.across_scale_grad, block.size());
+  }
+
+  // Takes one row of a group's dy.T @ x to the gradients of the weights and of both scales.
+  void distribute(const float* product, Index group, Index column, Range block) {
+    const Index size = block.size(), down_at = group * down_.width + column;
+    const Vector down_scale = splat(down_.scale ? down_.scale[down_at] : 1.f);
+    const float* across_scale =
+        across_.scale ? across_.scale + group * across_.width + block.begin : kOnes.values;
+    const bool needs_weights = down_.scale_grad || across_.scale_grad;
+    const float* weights = needs_weights ? contiguous(weight_row(column, block),
+                                                      across_.weight_stride, size, nullptr,
+                                                      scratch_.row)
+                                         : kZeros.values;
+    const bool scatters = across_.weight_grad_stride != 1;
+    float* grad = weight_grad_ ? weight_grad_row(column, block) : nullptr;
+    float* target = grad && !scatters ? grad : const_cast<float*>(product);
+    const float* addend = target == grad && !overwrites_ ? grad : kZeros.values;
+    float* across_sums = needs_weights ? scratch_.across_scale_grad : nullptr;
+
+    Vector down_sum{};
+    for_each_vector(size, [&](Index at, auto part) __attribute__((always_inline)) {
+      const Vector value = part.get(product + at), weight = part.get(weights + at);
+      const Vector scaled = value * part.get(across_scale + at);
+      part.put(target + at, scaled * down_scale + part.get(addend + at));
+      if (!across_sums) return;
+      down_sum += scaled * weight;
+      store(across_sums + at, load(across_sums + at) + value * down_scale * weight);
+    });
+    if (down_.scale_grad) down_.scale_grad[down_at] += sum_lanes(down_sum);
+    if (!grad || !scatters) return;
+    for (Index at = 0; at < size; ++at) {
+      float& element = grad[at * across_.weight_grad_stride];
+      element = overwrites_ ? target[at] : element + target[at];
+    }
+  }
+
+  const OuterProduct<double> job_;
+  const Task& task_;
+  OuterScratch& scratch_;
+  Side down_, across_;
+  bool merged_;  // the groups share batches: their scales are applied to the rows beforehand
+  bool direct_;  // the tile writes the weight gradient itself
+  float* weight_grad_ = nullptr;
+  bool overwrites_ = true;
+};
+
+void outer_product_task(const OuterProduct<double>& job, const Task& task, void* scratch) {
+  OuterProductTask(job, task, *static_cast<OuterScratch*>(scratch)).run();
+}

@@ -1,0 +1,276 @@
+// One task of a Product: picks a method for each weight matrix and feeds it panels of rows.
+
+enum class Method {
+  kPacked,   // the tile, on packed weights
+  kInPlace,  // the tile, on weights that are contiguous along the outputs
+  kDots,     // dot products, on weights that are contiguous along the inputs or few enough to copy
+  kShallow,  // a loop for very few inputs
+};
+
+constexpr Index kDotDepth = 2048;
+constexpr Index kFewOutputs = kLanes / 2;
+
+inline Method cheapest_method(const Product& job, Index rows, Index outputs) {
+  if (job.inputs <= kShallowDepth && !job.folded) return Method::kShallow;
+  if (outputs <= kFewOutputs && job.inputs >= 2 * kLanes) return Method::kDots;
+  // Packing costs about as much as multiplying by a panel or two.
+  if (rows <= 2 * kTileRows && job.weights.input_stride == 1 && job.inputs >= 2 * rows * 4)
+    return Method::kDots;
+  if (rows <= kTileRows && job.weights.output_stride == 1) return Method::kInPlace;
+  return Method::kPacked;
+}
+
+struct ProductScratch {
+  alignas(64) float weights[kPackedFloats];
+  alignas(64) float rows[kTileRows][kDotDepth + kLine];
+  alignas(64) float results[kTileRows][kMaxColumns];
+  alignas(64) float row[kMaxColumns];
+  InPlace in_place;
+  Lookahead lookahead;
+};
+static_assert(sizeof(ProductScratch) <= kScratchBytes);
+
+// Part of one weight matrix.
+struct WeightBlock {
+  const float* matrix;
+  Range outputs, inputs;
+};
+
+class ProductTask {
+ public:
+  ProductTask(const Product& job, const Task& task, ProductScratch& scratch)
+      : job_(job), task_(task), scratch_(scratch) {}
+
+  void run() {
+    const Range groups = task_.groups;
+    if (job_.folded)
+      for (Index group = groups.begin; group < groups.end; ++group)
+        std::fill_n(job_.folded + group * job_.outputs + task_.outputs.begin, task_.outputs.size(),
+                    0.f);
+    if (job_.weights.shared) return multiply(groups);
+    for (Index group = groups.begin; group < groups.end; ++group) multiply({group, group + 1});
+  }
+
+ private:
+  // Where the rows of a panel lie, at the current block's first columns.
+  struct PanelRows {
+    int count;
+    Index group[kTileRows];
+    const float *x[kTileRows], *against[kTileRows];
+    float* y[kTileRows];
+  };
+
+  // All blocks of the one matrix that `groups` use.
+  void multiply(Range groups) {
+    Index rows = 0;
+    for (Index group = groups.begin; group < groups.end; ++group)
+      rows += piece(job_.grouping.count(group), task_.slice, task_.slices).size();
+    if (rows == 0) return;
+
+    const Range outputs = task_.outputs;
+    const Method method = cheapest_method(job_, rows, outputs.size());
+    const Index width = even_block(
+        outputs.size(), method == Method::kPacked ? kBlockColumns : kMaxColumns, kTileColumns);
+    const Index depth =
+        even_block(job_.inputs, method == Method::kDots ? kDotDepth : kBlockDepth, kLine);
+    const auto block_at = [&](const float* matrix, Index output, Index input) {
+      return WeightBlock{matrix,
+                         {output, std::min(output + width, outputs.end)},
+                         {input, std::min(input + depth, job_.inputs)}};
+    };
+    const float* matrix = job_.weights.data + groups.begin * job_.weights.group_stride;
+    const Cursor cursor(job_.grouping, task_, groups);
+
+    for (WeightBlock block = block_at(matrix, outputs.begin, 0);;) {
+      const bool deeper = block.inputs.end < job_.inputs, wider = block.outputs.end < outputs.end;
+      const bool more_groups = groups.end < task_.groups.end;
+      const WeightBlock next =
+          deeper        ? block_at(matrix, block.outputs.begin, block.inputs.end)
+          : wider       ? block_at(matrix, block.outputs.end, 0)
+          : more_groups ? block_at(matrix + job_.weights.group_stride, outputs.begin, 0)
+                        : WeightBlock{matrix, {0, 0}, {0, 0}};
+      switch (method) {
+        case Method::kPacked: by_packed_tiles(cursor, rows, block, next); break;
+        case Method::kInPlace: by_tiles_in_place(cursor, block); break;
+        case Method::kDots: by_dots(cursor, block); break;
+        case Method::kShallow: by_shallow_loop(cursor, block); break;
+      }
+      if (!deeper && !wider) return;
+      block = next;
+    }
+  }
+
+  const float* corner(const WeightBlock& block) const {
+    return block.matrix + block.outputs.begin * job_.weights.output_stride +
+           block.inputs.begin * job_.weights.input_stride;
+  }
+
+  // The weights from one input to all outputs of the block.
+  const float* weight_row(const WeightBlock& block, Index k, float* buffer) const {
+    return contiguous(corner(block) + k * job_.weights.input_stride, job_.weights.output_stride,
+                      block.outputs.size(), nullptr, buffer);
+  }
+
+  void by_packed_tiles(Cursor cursor, Index rows, const WeightBlock& block,
+                       const WeightBlock& next) {
+    const Weights& weights = job_.weights;
+    const Packed packed{scratch_.weights, block.inputs.size(), block.outputs.size()};
+    const bool by_columns = weights.input_stride == 1;
+    if (by_columns) {
+      pack_columns(packed, corner(block), weights.output_stride);
+    } else {
+      for (Index k = 0; k < packed.depth; ++k) pack_row(packed, k, weight_row(block, k, scratch_.row));
+    }
+
+    // Each panel fetches the next panel's rows and its share of the next block of weights.
+    const Index spans = (by_columns ? next.outputs : next.inputs).size();
+    const Index span_size = (by_columns ? next.inputs : next.outputs).size();
+    const Index span_stride = by_columns ? weights.output_stride : weights.input_stride;
+    const Index share = ceil_div(spans, ceil_div(rows, kTileRows));
+    Index span = 0;
+    Lookahead& lookahead = scratch_.lookahead;
+    for_each_panel(cursor, block, [&](const Panel& panel, const PanelRows& following) {
+      lookahead.clear();
+      if (job_.x.column_stride == 1)
+        for (int row = 0; row < following.count; ++row) lookahead.add(following.x[row], packed.depth);
+      for (const Index end = std::min(span + share, spans); span < end; ++span)
+        lookahead.add(corner(next) + span * span_stride, span_size);
+      Upcoming upcoming;
+      upcoming.count = panel.count;
+      for (int row = 0; row < panel.count; ++row) upcoming.rows[row] = panel.sinks[row].target;
+      sweep_packed(panel, packed, upcoming, lookahead);
+    });
+  }
+
+  void by_tiles_in_place(Cursor cursor, const WeightBlock& block) {
+    InPlace& weights = scratch_.in_place;
+    for (Index k = 0; k < block.inputs.size(); ++k)
+      weights.rows[k] = corner(block) + k * job_.weights.input_stride;
+    weights.seal(block.inputs.size(), block.outputs.size());
+    for_each_panel(cursor, block,
+                   [&](const Panel& panel, const PanelRows&) { sweep_in_place(panel, weights); });
+  }
+
+  void by_dots(Cursor cursor, const WeightBlock& block) {
+    const Index depth = block.inputs.size(), count = block.outputs.size();
+    const float* columns = corner(block);
+    Index stride = job_.weights.output_stride;
+    if (job_.weights.input_stride != 1) {
+      static_assert(kFewOutputs * kDotDepth <= kPackedFloats);
+      for (Index column = 0; column < count; ++column)
+        for (Index k = 0; k < depth; ++k)
+          scratch_.weights[column * depth + k] =
+              columns[column * stride + k * job_.weights.input_stride];
+      columns = scratch_.weights;
+      stride = depth;
+    }
+    for_each_panel(cursor, block, [&](const Panel& panel, const PanelRows& following) {
+      for (int row = 0; row < following.count; ++row)
+        for (Index k = 0; k < std::min<Index>(depth, 8 * kLine); k += kLine)
+          __builtin_prefetch(following.x[row] + k);
+      sweep_dots(panel, columns, stride, count, depth);
+    });
+  }
+
+  void by_shallow_loop(Cursor cursor, const WeightBlock& block) {
+    static constexpr Index kRowsAtOnce = 256;  // they stay in cache from column to column
+    const float* weights[kShallowDepth];
+    for (Index k = 0; k < job_.inputs; ++k) weights[k] = weight_row(block, k, scratch_.results[k]);
+    if (job_.inputs == 0) weights[0] = kZeros.values;
+    for (Run run; (run = cursor.take(kRowsAtOnce)).count;) {
+      const Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin), block);
+      ShallowRows rows{run.count,
+                       kZeros.values,
+                       0,
+                       0,
+                       kOnes.values,
+                       sink,
+                       job_.y.row_stride,
+                       sink.addend == sink.target ? job_.y.row_stride : 0};
+      if (job_.inputs > 0) {
+        rows.x = job_.x.at(run, 0);
+        rows.x_stride = job_.x.row_stride;
+        rows.x_column_stride = job_.x.column_stride;
+        if (job_.input_scale) rows.input_scale = job_.input_scale + run.group * job_.inputs;
+      }
+      with_constant<kShallowDepth>(job_.inputs, [&](auto depth) {
+        shallow_rows<decltype(depth)::value>(rows, weights, block.outputs.size());
+      });
+    }
+  }
+
+  LINSTACK_INLINE Sink sink_for(Index group, float* y, const WeightBlock& block) const {
+    const Index at = group * job_.outputs + block.outputs.begin;
+    const bool adds = block.inputs.begin > 0 || (job_.summed && group > 0);
+    return {y, job_.output_scale ? job_.output_scale + at : kOnes.values,
+            adds ? y : job_.bias ? job_.bias + at : kZeros.values};
+  }
+
+  LINSTACK_INLINE void take_rows(Cursor& cursor, const WeightBlock& block, PanelRows& rows) const {
+    int count = 0;
+    for (Run run; count < kTileRows && (run = cursor.take(kTileRows - count)).count;) {
+      const float* x = job_.x.at(run, block.inputs.begin);
+      float* y = job_.y.at(run, block.outputs.begin);
+      for (Index row = 0; row < run.count; ++row, ++count) {
+        rows.group[count] = run.group;
+        rows.x[count] = x + row * job_.x.row_stride;
+        rows.y[count] = y + row * job_.y.row_stride;
+        if (job_.folded)
+          rows.against[count] =
+              job_.against.at(run, block.outputs.begin) + row * job_.against.row_stride;
+      }
+    }
+    rows.count = count;
+  }
+
+  // Calls sweep(panel, the rows of the panel after it) until the cursor runs out.
+  template <class Sweep>
+  LINSTACK_INLINE void for_each_panel(Cursor& cursor, const WeightBlock& block, Sweep sweep) {
+    PanelRows both[2];
+    take_rows(cursor, block, both[0]);
+    for (int now = 0; both[now].count; now ^= 1) {
+      const PanelRows& rows = both[now];
+      take_rows(cursor, block, both[now ^ 1]);
+      Panel panel;
+      panel.count = rows.count;
+      panel.step = 1;
+      for (int row = 0; row < rows.count; ++row) {
+        const Index group = rows.group[row];
+        const float* scale = job_.input_scale;
+        if (scale) scale += group * job_.inputs + block.inputs.begin;
+        panel.rows[row] = contiguous(rows.x[row], job_.x.column_stride, block.inputs.size(), scale,
+                                     scratch_.rows[row]);
+        panel.sinks[row] =
+            job_.folded ? overwrite(scratch_.results[row]) : sink_for(group, rows.y[row], block);
+      }
+      sweep(panel, both[now ^ 1]);
+      if (job_.folded) fold(rows, block);
+    }
+  }
+
+  // Takes a panel's unscaled results to `folded`, and on to y if there is one.
+  void fold(const PanelRows& rows, const WeightBlock& block) {
+    const Index columns = block.outputs.size();
+    for (int row = 0; row < rows.count; ++row) {
+      const float* result = scratch_.results[row];
+      const float* against =
+          contiguous(rows.against[row], job_.against.column_stride, columns, nullptr, scratch_.row);
+      float* folded = job_.folded + rows.group[row] * job_.outputs + block.outputs.begin;
+      const Sink fold_sink{folded, against, folded};
+      for_each_vector(columns,
+                      [&](Index at, auto part) { fold_sink.put(at, part.get(result + at), part); });
+      if (!job_.y.data) continue;
+      const Sink sink = sink_for(rows.group[row], rows.y[row], block);
+      for_each_vector(columns,
+                      [&](Index at, auto part) { sink.put(at, part.get(result + at), part); });
+    }
+  }
+
+  const Product job_;
+  const Task& task_;
+  ProductScratch& scratch_;
+};
+
+void product_task(const Product& job, const Task& task, void* scratch) {
+  ProductTask(job, task, *static_cast<ProductScratch*>(scratch)).run();
+}

@@ -1,0 +1,149 @@
+// SIMD vectors. Only partial loads and stores and one gather need an intrinsic.
+
+#define LINSTACK_INLINE inline __attribute__((always_inline))
+#define LINSTACK_UNROLL _Pragma("GCC unroll 16")
+
+constexpr int kLanes = LINSTACK_LANES;
+
+typedef float Vector __attribute__((vector_size(4 * kLanes)));
+typedef float Oct __attribute__((vector_size(32)));
+typedef float Quad __attribute__((vector_size(16)));
+
+template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
+template <class V = Vector>
+LINSTACK_INLINE V load(const float* source) {
+  return reinterpret_cast<const Unaligned<V>*>(source)->value;
+}
+
+template <class V>
+LINSTACK_INLINE void store(float* target, V value) {
+  reinterpret_cast<Unaligned<V>*>(target)->value = value;
+}
+
+// Subtracting zero keeps every value, -0 too, and compiles to nothing.
+LINSTACK_INLINE Vector splat(float value) { return value - Vector{}; }
+
+#ifdef LINSTACK_X86_INTRINSICS
+LINSTACK_INLINE __m256i first_of_eight(Index count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)),
+                            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+#endif
+
+// The first `count` lanes, then zeros. Memory past them is not touched.
+template <class V = Vector>
+LINSTACK_INLINE V load_first(const float* source, Index count) {
+#ifdef LINSTACK_X86_INTRINSICS
+  if constexpr (sizeof(V) == 32) {
+    return _mm256_maskload_ps(source, first_of_eight(count));
+  } else {
+    return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1u << count) - 1), source);
+  }
+#else
+  V value{};
+  std::memcpy(&value, source, count * sizeof(float));
+  return value;
+#endif
+}
+
+LINSTACK_INLINE void store_first(float* target, Vector value, Index count) {
+#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 8
+  _mm256_maskstore_ps(target, first_of_eight(count), value);
+#elif defined(LINSTACK_X86_INTRINSICS)
+  _mm512_mask_storeu_ps(target, static_cast<__mmask16>((1u << count) - 1), value);
+#else
+  std::memcpy(target, &value, count * sizeof(float));
+#endif
+}
+
+// Loop bodies are written once over these two: a whole vector, and the end of a row.
+struct Whole {
+  LINSTACK_INLINE Vector get(const float* source) const { return load(source); }
+  LINSTACK_INLINE void put(float* target, Vector value) const { store(target, value); }
+};
+
+struct Partial {
+  Index count;
+  LINSTACK_INLINE Vector get(const float* source) const { return load_first(source, count); }
+  LINSTACK_INLINE void put(float* target, Vector value) const { store_first(target, value, count); }
+};
+
+template <class Body>
+LINSTACK_INLINE void for_each_vector(Index size, Body body) {
+  Index at = 0;
+  for (; at + kLanes <= size; at += kLanes) body(at, Whole{});
+  if (at < size) body(at, Partial{size - at});
+}
+
+// Four floats from each of rows[0], rows[4], rows[8] and so on, side by side.
+LINSTACK_INLINE Vector load_quads(const float* const* rows, Index at) {
+#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 8
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(load<Quad>(rows[0] + at)),
+                              load<Quad>(rows[4] + at), 1);
+#elif defined(LINSTACK_X86_INTRINSICS)
+  __m512 quads = _mm512_castps128_ps512(load<Quad>(rows[0] + at));
+  quads = _mm512_insertf32x4(quads, load<Quad>(rows[4] + at), 1);
+  quads = _mm512_insertf32x4(quads, load<Quad>(rows[8] + at), 2);
+  return _mm512_insertf32x4(quads, load<Quad>(rows[12] + at), 3);
+#else
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; lane += 4) store(lanes + lane, load<Quad>(rows[lane] + at));
+  return load(lanes);
+#endif
+}
+
+// Within each quad, picks four of the eight floats of a (0 to 3) and b (4 to 7).
+template <int... Picks>
+struct QuadShuffle {
+  static constexpr int kPicks[4] = {Picks...};
+
+  template <int... Lane>
+  static LINSTACK_INLINE Vector apply(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+#define LINSTACK_SOURCE (Lane / 4 * 4 + kPicks[Lane % 4] % 4 + kPicks[Lane % 4] / 4 * kLanes)
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, LINSTACK_SOURCE...);
+#else
+    typedef int Sources __attribute__((vector_size(sizeof(Vector))));
+    return __builtin_shuffle(a, b, Sources{LINSTACK_SOURCE...});
+#endif
+#undef LINSTACK_SOURCE
+  }
+};
+
+template <int... Picks>
+LINSTACK_INLINE Vector shuffle(Vector a, Vector b) {
+  return QuadShuffle<Picks...>::apply(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Transposes the 4 x 4 block that the four vectors hold in each quad.
+LINSTACK_INLINE void transpose_quads(Vector (&v)[4]) {
+  const Vector low01 = shuffle<0, 4, 1, 5>(v[0], v[1]), high01 = shuffle<2, 6, 3, 7>(v[0], v[1]);
+  const Vector low23 = shuffle<0, 4, 1, 5>(v[2], v[3]), high23 = shuffle<2, 6, 3, 7>(v[2], v[3]);
+  v[0] = shuffle<0, 1, 4, 5>(low01, low23);
+  v[1] = shuffle<2, 3, 6, 7>(low01, low23);
+  v[2] = shuffle<0, 1, 4, 5>(high01, high23);
+  v[3] = shuffle<2, 3, 6, 7>(high01, high23);
+}
+
+LINSTACK_INLINE Quad sum_quads(Vector value) {
+  Quad sum = {value[0], value[1], value[2], value[3]};
+  LINSTACK_UNROLL
+  for (int at = 4; at < kLanes; at += 4)
+    sum += Quad{value[at], value[at + 1], value[at + 2], value[at + 3]};
+  return sum;
+}
+
+LINSTACK_INLINE float sum_lanes(Vector value) {
+  const Quad sum = sum_quads(value);
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+LINSTACK_INLINE Quad sum_lanes_of_four(Vector a, Vector b, Vector c, Vector d) {
+  const Vector ab = shuffle<0, 4, 1, 5>(a, b) + shuffle<2, 6, 3, 7>(a, b);
+  const Vector cd = shuffle<0, 4, 1, 5>(c, d) + shuffle<2, 6, 3, 7>(c, d);
+  return sum_quads(shuffle<0, 1, 4, 5>(ab, cd) + shuffle<2, 3, 6, 7>(ab, cd));
+}

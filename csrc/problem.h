@@ -1,0 +1,150 @@
+// What the kernels compute, as plain data. Nothing here knows Python or an instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+namespace linstack {
+
+using Index = std::int64_t;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
+// Piece `part` of `size` items cut into `parts` near-equal pieces at multiples of `granule`.
+inline Range piece(Index size, Index part, Index parts, Index granule = 1) {
+  if (parts == 1) return {0, size};
+  const Index units = ceil_div(size, granule);
+  return {std::min(size, units * part / parts * granule),
+          std::min(size, units * (part + 1) / parts * granule)};
+}
+
+// Evenly spaced rows of one group.
+struct Run {
+  Index group, segment, first, count;
+};
+
+// Which rows belong to which group. The rows lie in segments of `run` rows, and segment j belongs
+// to group j % groups; there are at most 2 * groups segments, and the last may be short.
+// Routed rows are listed instead: group g has rows order[starts[g]] to order[starts[g + 1] - 1].
+struct Grouping {
+  Index groups, run, total;
+  const Index* order;
+  const Index* starts;
+
+  Index count(Index group) const {
+    if (starts) return starts[group + 1] - starts[group];
+    return segment_size(group) + segment_size(group + groups);
+  }
+
+  Index segment_size(Index segment) const {
+    return std::clamp<Index>(total - segment * run, 0, run);
+  }
+
+  // The run that starts at a group's row `position` and has at most `limit` rows.
+  Run run_at(Index group, Index position, Index limit) const {
+    if (starts) return {group, 0, order[starts[group] + position], 1};
+    if (position < run) return {group, group, position, std::min(limit, run - position)};
+    return {group, group + groups, position - run, limit};
+  }
+};
+
+// A matrix whose rows a Grouping divides.
+struct Rows {
+  float* data;
+  Index segment_stride, row_stride, column_stride;
+
+  float* at(const Run& run, Index column) const {
+    return data + run.segment * segment_stride + run.first * row_stride + column * column_stride;
+  }
+};
+
+// A matrix for each group, or one that all share.
+struct Weights {
+  const float* data;
+  Index group_stride, output_stride, input_stride;
+  bool shared;
+};
+
+// z[g] = (x[g] * input_scale[g]) @ weights[g].T
+// y[g] = z[g] * output_scale[g] + bias[g]
+// folded[g] = the sum over the group's rows of z[g] * against[g]
+// The scales, the bias and `folded` are contiguous, a row for each group. Whatever is null is
+// left out.
+struct Product {
+  Grouping grouping;
+  Index inputs, outputs;
+  Rows x, y, against;
+  Weights weights;
+  const float *input_scale, *output_scale, *bias;
+  float* folded;
+  bool summed;  // all groups add into the same rows of y
+};
+
+// With p[g] = dy[g].T @ x[g]:
+// weight_grad = p[g] * outer(s[g], r[g]), summed over the groups if they share the weights
+// r_grad[g] = s[g] @ (p[g] * weights)      s_grad[g] = (p[g] * weights) @ r[g]
+// bias_grad[g] = the sum of the rows of dy[g]
+// r and s come together, and only with shared weights. The results are contiguous.
+template <class Sum>
+struct OuterProduct {
+  Grouping grouping;
+  Index inputs, outputs;
+  Rows x, dy;
+  Weights weights;
+  const float *r, *s;
+  float* weight_grad;
+  Sum *r_grad, *s_grad, *bias_grad;
+};
+
+// One thread's share of a job: some groups, one slice of the rows of each, and some columns.
+struct Task {
+  Range groups;
+  Index slice, slices;
+  Range outputs, inputs;
+};
+
+// Walks a task's rows, group after group.
+class Cursor {
+ public:
+  Cursor(const Grouping& grouping, const Task& task, Range groups)
+      : grouping_(&grouping), task_(&task), group_(groups.begin - 1), end_(groups.end) {}
+
+  // The next at most `limit` rows; none at the end.
+  Run take(Index limit) {
+    while (left_.size() == 0) {
+      if (group_ + 1 >= end_) return {};
+      left_ = piece(grouping_->count(++group_), task_->slice, task_->slices);
+    }
+    const Run run = grouping_->run_at(group_, left_.begin, std::min(limit, left_.size()));
+    left_.begin += run.count;
+    return run;
+  }
+
+  Index left_in_group() const { return left_.size(); }
+
+ private:
+  const Grouping* grouping_;
+  const Task* task_;
+  Index group_, end_;
+  Range left_{0, 0};
+};
+
+constexpr std::size_t kScratchBytes = 1 << 20;
+
+// The kernels of one instruction set. `scratch` is kScratchBytes on a 64-byte boundary.
+struct Kernels {
+  const char* name;
+  Index lanes, tile_columns, block_columns;
+  void (*product)(const Product&, const Task&, void* scratch);
+  // The small gradients are sums over all rows: in double, their error does not grow with the batch.
+  void (*outer_product)(const OuterProduct<double>&, const Task&, void* scratch);
+};
+
+}  // namespace linstack

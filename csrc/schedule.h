@@ -1,0 +1,12 @@
+// Cuts a job into tasks and runs them. The cut depends on the shape and the thread count alone,
+// never on which thread takes a task, so results repeat bit for bit.
+#pragma once
+
+#include "problem.h"
+
+namespace linstack {
+
+void run(const Kernels& kernels, const Product& job);
+void run(const Kernels& kernels, const OuterProduct<float>& job);
+
+}  // namespace linstack

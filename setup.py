@@ -1,0 +1,18 @@
+"""Builds the CPU kernel. Everything else is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+kernel = Extension(
+    "linstack._native",
+    sources=sorted(glob("csrc/*.cpp")),
+    depends=sorted(glob("csrc/**/*.h", recursive=True)),
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"],
+    language="c++",
+    py_limited_api=True,
+    optional=True,  # with no compiler the install succeeds, and plain torch runs instead
+)
+
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})

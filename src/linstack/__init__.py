@@ -1,0 +1,11 @@
+"""Many linear layers in one pass."""
+
+from . import functional
+from ._layers.batch_linear import BatchLinear
+from ._layers.stacked_linear import StackedLinearLayer
+from ._ops.selection import backends, use_backend
+
+__all__ = ["BatchLinear", "StackedLinearLayer", "backends", "functional", "use_backend"]
+
+# Pickles name a class by its module: give them the public one, so that files may move.
+BatchLinear.__module__ = StackedLinearLayer.__module__ = __name__

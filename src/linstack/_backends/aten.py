@@ -1,0 +1,107 @@
+"""The fastest arrangement of torch's own operators, for any device and dtype.
+
+These are differentiable as they stand, so autograd supplies the backward pass.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .._groups import Groups
+
+# Up to this many elements, gathering a weight for each row beats sorting the rows.
+_GATHER_LIMIT_CPU = 1 << 19
+_GATHER_LIMIT_ACCELERATOR = 1 << 23
+
+
+def linear(
+    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+) -> Tensor:
+    if groups.index is not None:
+        return _routed(x, weight, r, s, bias, groups.index)
+    if x.dim() == 2:
+        return _blocked(x, weight, r, s, bias, groups)
+    if weight.dim() == 2:
+        return _scale_rows(x, weight, r, s, bias)
+    x = x.transpose(0, 1)
+    if x.shape[0] != groups.size:
+        x = x.expand(groups.size, -1, -1)
+    return _batched(x, weight, bias).transpose(0, 1)
+
+
+def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(S, rows, I) to (S, rows, O)."""
+    if bias is None:
+        return torch.bmm(x, weight.mT)
+    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+
+def _scale_rows(
+    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """One product with a shared weight; r, s and the bias broadcast against the rows."""
+    y = F.linear(x if r is None else x * r, weight)
+    if s is None:
+        return y if bias is None else y + bias
+    return y * s if bias is None else torch.addcmul(bias, y, s)
+
+
+def _blocked(
+    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+) -> Tensor:
+    members, run = groups.size, groups.run
+    rows, inputs = x.shape
+    outputs = weight.shape[0]
+    if r is None or s is None:  # a single group
+        return F.linear(x, weight, None if bias is None else bias[0])
+    if rows < members * run:
+        return _routed(x, weight, r, s, bias, groups.of_rows(x))
+    if rows > members * run:
+        parts = x.split([members * run, rows - members * run])
+        return torch.cat([_blocked(part, weight, r, s, bias, groups) for part in parts])
+
+    x = x.view(members, run, inputs)
+    # Scale whichever is smaller: each member's rows, or a copy of the weight for each member.
+    if 2 * inputs * outputs < run * (inputs + outputs):
+        y = _batched(x, weight * s.unsqueeze(2) * r.unsqueeze(1), bias)
+    else:
+        bias = None if bias is None else bias.unsqueeze(1)
+        y = _scale_rows(x, weight, r.unsqueeze(1), s.unsqueeze(1), bias)
+    return y.view(rows, outputs)
+
+
+def _routed(
+    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, index: Tensor
+) -> Tensor:
+    if weight.dim() == 2:
+        r, s, bias = (p if p is None else p.index_select(0, index) for p in (r, s, bias))
+        return _scale_rows(x, weight, r, s, bias)
+
+    stacks, outputs, inputs = weight.shape
+    rows = x.shape[0]
+    limit = _GATHER_LIMIT_CPU if x.is_cpu else _GATHER_LIMIT_ACCELERATOR
+    if rows * outputs * inputs <= limit or not _can_read(index):
+        bias = None if bias is None else bias.index_select(0, index)
+        return _batched(x.unsqueeze(1), weight.index_select(0, index), bias).squeeze(1)
+
+    sorted_index, order = index.sort(stable=True)
+    starts = torch.searchsorted(sorted_index, torch.arange(stacks + 1, device=x.device))
+    counts = starts.diff().tolist()
+    rank = torch.empty_like(order).scatter_(0, order, torch.arange(rows, device=x.device))
+    longest = max(counts)
+    # One bmm over stacks padded to equal length, unless the padding outweighs a call for each.
+    padding = (stacks * longest - rows) * outputs * inputs
+    if padding <= 4 * limit * sum(map(bool, counts)) and stacks * longest <= 8 * rows:
+        slot = index * longest + rank - starts[index]
+        padded = x.new_zeros(stacks * longest, inputs).index_copy_(0, slot, x)
+        y = _batched(padded.view(stacks, longest, inputs), weight, bias)
+        return y.flatten(0, 1).index_select(0, slot)
+
+    biases = [None] * stacks if bias is None else bias.unbind()
+    blocks = zip(x.index_select(0, order).split(counts), weight.unbind(), biases, strict=True)
+    results = [F.linear(block, w, b) for block, w, b in blocks if block.shape[0]]
+    return torch.cat(results).index_select(0, rank)
+
+
+def _can_read(index: Tensor) -> bool:
+    return not index.is_meta and not (index.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,134 @@
+"""Checks of the user's arguments. Each error says what was expected and what came."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._torch_internals import untraced
+
+
+class OperandError(RuntimeError, ValueError):
+    """A tensor of the wrong shape, dtype or device. Torch raises either base class for these."""
+
+
+def _shape_error(name: str, expected: str, tensor: Tensor) -> OperandError:
+    return OperandError(f"expected {name} of shape {expected}, got {tuple(tensor.shape)}")
+
+
+def check_count(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return operator.index(value)
+
+
+def check_member_dim(member_dim: Any) -> None:
+    if member_dim != 0 and member_dim != -2:
+        raise ValueError(f"member_dim must be 0 or -2, got {member_dim!r}")
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"expected {name} to be a tensor, got {type(value).__name__}")
+
+
+def check_like_weight(weight: Tensor, **operands: Tensor | None) -> None:
+    dtype, device = weight.dtype, weight.device
+    for name, tensor in operands.items():
+        if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
+            raise OperandError(
+                f"expected {name} to be {dtype} on {device} like the weight, "
+                f"got {tensor.dtype} on {tensor.device}"
+            )
+
+
+@untraced
+def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) -> int | None:
+    """Return the number of stacks, or None if no parameter has a stack axis."""
+    check_tensor("the input", x)
+    check_tensor("weight", weight)
+    shape = weight.shape
+    if len(shape) == 3:
+        stacks, outputs, inputs = shape
+    elif len(shape) == 2:
+        stacks, (outputs, inputs) = None, shape
+    else:
+        raise _shape_error("weight", "(stacks, outputs, inputs) or (outputs, inputs)", weight)
+
+    if bias is not None:
+        check_tensor("bias", bias)
+        shape = bias.shape
+        if stacks is None and len(shape) == 2:
+            stacks = shape[0]
+        if shape != ((stacks, outputs) if len(shape) == 2 else (outputs,)):
+            raise _shape_error("bias", f"({stacks or 'stacks'}, {outputs}) or ({outputs},)", bias)
+    if stacks == 0:
+        raise OperandError(f"expected at least one stack, got a weight of {tuple(weight.shape)}")
+
+    shape = x.shape
+    if routed:
+        if stacks is None:
+            raise ValueError(
+                "stack_subset needs a weight or bias with a stack axis, "
+                f"got a weight of shape {tuple(weight.shape)}"
+            )
+        if len(shape) < 1 or shape[-1] != inputs:
+            raise _shape_error("an input", f"(..., {inputs})", x)
+    elif len(shape) < 2 or shape[-1] != inputs or (stacks and not _fits(shape[-2], stacks)):
+        raise _shape_error("an input", f"(..., {stacks or 'stacks'} or 1, {inputs})", x)
+    return stacks
+
+
+def _fits(size: int, groups: int) -> bool:
+    return size == groups or size == 1
+
+
+@untraced
+def check_routed_rows(x: Tensor, index: Tensor) -> None:
+    for rows, picks in zip(reversed(x.shape[:-1]), reversed(index.shape), strict=False):
+        if not (_fits(rows, picks) or picks == 1):
+            raise OperandError(
+                f"expected stack_subset to broadcast with the rows {tuple(x.shape[:-1])} of an "
+                f"input of shape {tuple(x.shape)}, got {tuple(index.shape)}"
+            )
+
+
+@untraced
+def check_rank_one(
+    x: Tensor, weight: Tensor | None, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
+) -> int:
+    """Return the number of members. Without a weight, r and s give the sizes."""
+    check_member_dim(member_dim)
+    check_tensor("the input", x)
+    check_tensor("r", r)
+    check_tensor("s", s)
+    r_shape, s_shape = r.shape, s.shape
+    if len(r_shape) != 2 or r_shape[0] == 0:
+        raise _shape_error("r", "(members, inputs) with at least one member", r)
+    members, inputs = r_shape
+    if len(s_shape) != 2 or s_shape[0] != members:
+        raise _shape_error("s", f"({members}, outputs)", s)
+    if weight is not None:
+        if weight.shape != (s_shape[1], inputs):
+            expected = f"({s_shape[1]}, {inputs}) for r {tuple(r_shape)} and s {tuple(s_shape)}"
+            raise _shape_error("weight", expected, weight)
+    if bias is not None:
+        check_tensor("bias", bias)
+        if bias.shape != s_shape:
+            raise _shape_error("bias", f"{tuple(s_shape)}", bias)
+
+    shape = x.shape
+    if len(shape) < 2 or shape[-1] != inputs or (member_dim and not _fits(shape[-2], members)):
+        expected = f"(..., {members} or 1, {inputs})" if member_dim else f"(rows, ..., {inputs})"
+        raise _shape_error("an input", expected, x)
+    return members
+
+
+def promoted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as `dtype` if that loses nothing by torch's rules; otherwise unchanged."""
+    if x.dtype != dtype and torch.promote_types(x.dtype, dtype) == dtype:
+        return x.to(dtype)
+    return x

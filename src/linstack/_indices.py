@@ -1,0 +1,55 @@
+"""Turns every form of index that users pass into one: an int64 tensor of valid positions."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ._torch_internals import is_watched
+
+IndexLike: TypeAlias = Tensor | int | slice | Sequence[Any] | Any  # Any: a NumPy array
+
+_MASKS = (torch.bool, torch.uint8)  # as in torch, which warns about uint8
+
+
+def positions(name: str, index: IndexLike, size: int, device: torch.device) -> Tensor:
+    """The positions from 0 to `size` - 1 that `index` picks, in its own shape."""
+    if isinstance(index, slice):
+        picked = range(size)[index]
+        return torch.arange(len(picked), device=device) * picked.step + picked.start
+    if not isinstance(index, Tensor):
+        index = _as_tensor(name, index)
+    if index.dtype in _MASKS:
+        if index.dim() != 1:
+            raise IndexError(f"expected {name} as a mask of shape ({size},), got {tuple(index.shape)}")
+    elif index.is_floating_point() or index.is_complex():
+        raise IndexError(f"expected {name} to hold integers or a mask, got {index.dtype}")
+    elif index.dtype != torch.int64:
+        index = index.long()
+    # Torch's own indexing checks the range, on any device and inside any transform.
+    everything = torch.arange(size, device=device)
+    try:
+        return everything[index] if index.dim() else everything[index.reshape(1)].squeeze(0)
+    except IndexError as error:
+        raise IndexError(f"{name} does not fit the {size} to choose from: {error}") from None
+
+
+def broadcast_with_rows(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of both with one index for each row of `x`."""
+    if index.dim() == x.dim() - 1 and not is_watched() and index.shape == x.shape[:-1]:
+        return x, index
+    index = torch.broadcast_tensors(index, index.new_empty(()).expand(x.shape[:-1]))[0]
+    return x.expand(*index.shape, x.shape[-1]), index
+
+
+def _as_tensor(name: str, index: Any) -> Tensor:
+    if isinstance(index, range):
+        index = list(index)
+    elif not isinstance(index, (int, list, tuple)) and hasattr(index, "strides"):
+        index = index.copy()  # torch refuses a NumPy array with negative strides
+    try:
+        tensor = torch.as_tensor(index)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise IndexError(f"expected {name} to hold integers or a mask, got {index!r}") from error
+    return tensor if tensor.numel() else tensor.long()  # torch reads [] as floats

@@ -1,0 +1,152 @@
+"""BatchEnsemble's linear layer: one shared weight, and a rank-1 factor for each member."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _checks, _members
+from .._ops import reference
+from .._torch_internals import NeverBypassed, child, is_plain_linear, parameter
+from ..functional import batch_linear
+from .scale_init import check_init, init_scale_
+from .sources import linear_arguments
+
+
+class BatchLinear(NeverBypassed):
+    """An ensemble of `num_estimators` linear layers for about the price of one.
+
+    A drop-in for the class of this name in torch-uncertainty. Member m computes
+    `((x * r_group[m]) @ weight.T) * s_group[m] + bias[m]`.
+
+    Args:
+        init: How `r_group` and `s_group` start: "normal" (mean 1, standard deviation 0.5),
+            "signs" (±1), "ones", or a float, the standard deviation around 1.
+        member_dim: With 0, the members share out the rows of an (N, ..., in_features) input in
+            blocks. With -2, the input is (..., num_estimators or 1, in_features).
+
+    Attributes:
+        linear: The bias-free `nn.Linear` that holds the shared weight.
+        r_group: (num_estimators, in_features).
+        s_group: (num_estimators, out_features).
+        bias: (num_estimators, out_features), or None.
+
+    Example:
+        >>> layer = BatchLinear(20, 30, num_estimators=4)
+        >>> layer(torch.randn(8, 20)).shape  # two rows for each member
+        torch.Size([8, 30])
+    """
+
+    __constants__ = ("in_features", "out_features", "num_estimators")
+    in_features: int
+    out_features: int
+    num_estimators: int
+    r_group: Tensor
+    s_group: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        num_estimators: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        init: str | float = "normal",
+        member_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        self.in_features = _checks.check_count("in_features", in_features, 0)
+        self.out_features = _checks.check_count("out_features", out_features, 0)
+        self.num_estimators = _checks.check_count("num_estimators", num_estimators, 1)
+        self.init = check_init(init)
+        _checks.check_member_dim(member_dim)
+        self.member_dim = member_dim
+
+        def for_each_member(width: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(self.num_estimators, width, device=device, dtype=dtype))
+
+        self.linear = nn.Linear(self.in_features, self.out_features, False, device, dtype)
+        self.r_group = for_each_member(self.in_features)
+        self.s_group = for_each_member(self.out_features)
+        self.register_parameter("bias", for_each_member(self.out_features) if bias else None)
+        self.reset_parameters()
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        num_estimators: int,
+        *,
+        init: str | float = "normal",
+        keep_weights: bool = True,
+    ) -> "BatchLinear":
+        """An ensemble around a copy of `linear`'s weight, in which every member has its bias.
+
+        The mode and the frozen state carry over. Only with `init="ones"` does each member compute
+        what `linear` does. `keep_weights=False` takes the shape alone and draws everything afresh.
+
+        Example:
+            >>> BatchLinear.from_linear(torch.nn.Linear(20, 30), 3, init="ones").bias.shape
+            torch.Size([3, 30])
+        """
+        layer = cls(**linear_arguments(linear), num_estimators=num_estimators, init=init)
+        if not keep_weights:
+            return layer
+        for own, source in ((layer.weight, linear.weight), (layer.bias, linear.bias)):
+            if own is not None:
+                own.detach().copy_(source.detach())
+                own.requires_grad_(source.requires_grad)
+        return layer.train(linear.training)
+
+    @property
+    def weight(self) -> Tensor:
+        """The shared weight, (out_features, in_features). It lives in `linear`."""
+        return self.linear.weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # nn.Module would register a second parameter
+            self.linear.weight = value
+        else:
+            super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        """Draw `r_group`, `s_group` and the bias afresh. `linear` has its own method for this."""
+        init_scale_(self.r_group, self.init)
+        init_scale_(self.s_group, self.init)
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """See `functional.batch_linear` for the shapes, and for which member gets which row."""
+        linear = child(self, "linear")
+        if not is_plain_linear(linear):
+            return self._forward_through_child(inputs)
+        return batch_linear(
+            inputs,
+            parameter(linear, "weight"),
+            parameter(self, "r_group"),
+            parameter(self, "s_group"),
+            parameter(self, "bias"),
+            member_dim=self.member_dim,
+        )
+
+    def _forward_through_child(self, x: Tensor) -> Tensor:
+        """Call `linear`, so that its hooks, pruning, quantization or replacement take effect."""
+        if getattr(x, "is_nested", False) and self.member_dim == 0:
+            return _members.on_nested(self._forward_through_child, x)
+        r, s, bias = self.r_group, self.s_group, self.bias
+        members = _checks.check_rank_one(x, None, r, s, bias, self.member_dim)
+        rows, groups = _members.rows_by_member(x, members, self.member_dim)
+        return _members.shaped_like(reference.around(self.linear, rows, r, s, bias, groups), x)
+
+    def extra_repr(self) -> str:
+        text = (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"num_estimators={self.num_estimators}, bias={self.bias is not None}"
+        )
+        return text + (f", member_dim={self.member_dim}" if self.member_dim else "")

@@ -1,0 +1,114 @@
+"""Independent linear layers, side by side."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_count
+from .._indices import IndexLike
+from .._torch_internals import parameter
+from ..functional import stacked_linear
+from .sources import linear_arguments
+
+
+class StackedLinearLayer(nn.Module):
+    """`n_stacks` independent linear layers that run in one pass.
+
+    A drop-in for the class of this name in scvi-tools. Stack k computes
+    `x[..., k, :] @ weight[k].T + bias[k]`.
+
+    Attributes:
+        weight: (n_stacks, out_features, in_features).
+        bias: (n_stacks, out_features), or None.
+
+    Example:
+        >>> layer = StackedLinearLayer(n_stacks=4, in_features=64, out_features=128)
+        >>> layer(torch.randn(32, 4, 64)).shape
+        torch.Size([32, 4, 128])
+    """
+
+    __constants__ = ("n_stacks", "in_features", "out_features")
+    n_stacks: int
+    in_features: int
+    out_features: int
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        n_stacks: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.n_stacks = check_count("n_stacks", n_stacks, 1)
+        self.in_features = check_count("in_features", in_features, 0)
+        self.out_features = check_count("out_features", out_features, 0)
+        shape = (self.n_stacks, self.out_features)
+        self.weight = nn.Parameter(torch.empty(*shape, self.in_features, device=device, dtype=dtype))
+        self.register_parameter(
+            "bias", nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if bias else None
+        )
+        self.reset_parameters()
+
+    @classmethod
+    def from_linears(cls, linears: Iterable[nn.Linear]) -> "StackedLinearLayer":
+        """Stack copies of `nn.Linear` layers of one shape, dtype and device.
+
+        A parameter is frozen if it is frozen in all of them. No random numbers are drawn.
+
+        Example:
+            >>> StackedLinearLayer.from_linears([torch.nn.Linear(4, 5) for _ in range(3)])
+            StackedLinearLayer(in_features=4, out_features=5, n_stacks=3, bias=True)
+        """
+        linears = list(linears)
+        if not linears:
+            raise ValueError("expected at least one nn.Linear, got none")
+        kinds = [linear_arguments(linear) for linear in linears]
+        for position, kind in enumerate(kinds):
+            if kind != kinds[0]:
+                raise ValueError(f"expected layers like {kinds[0]}, got {kind} at {position}")
+        first = linears[0]
+        layer = cls(len(linears), **kinds[0] | {"device": "meta"})
+        for name in ("weight", "bias") if first.bias is not None else ("weight",):
+            sources = [getattr(linear, name) for linear in linears]
+            stacked = torch.stack([source.detach() for source in sources])
+            setattr(layer, name, nn.Parameter(stacked, any(p.requires_grad for p in sources)))
+        return layer.train(first.training)
+
+    def reset_parameters(self) -> None:
+        """Draw every stack afresh as `nn.Linear` would: uniform within ±1/√in_features."""
+        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(
+        self,
+        x: Tensor,
+        output_subset: IndexLike | None = None,
+        stack_subset: IndexLike | None = None,
+    ) -> Tensor:
+        """(..., n_stacks or 1, in_features) to (..., n_stacks, out_features).
+
+        See `functional.stacked_linear` for the subsets.
+        """
+        return stacked_linear(
+            x,
+            parameter(self, "weight"),
+            parameter(self, "bias"),
+            output_subset=output_subset,
+            stack_subset=stack_subset,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"n_stacks={self.n_stacks}, bias={self.bias is not None}"
+        )

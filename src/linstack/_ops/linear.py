@@ -1,0 +1,158 @@
+"""The one operation behind both layers: its dispatch, and its gradients over kernel primitives."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import aten, cpu
+from .._backends.kernel import Kernel
+from .._groups import Groups
+from .._torch_internals import bare_apply, needs_plain_torch
+from . import reference
+from .selection import backend_for
+
+
+def grouped_linear(
+    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+) -> Tensor:
+    """`reference.linear` on the best backend. r and s come together, and with a 2-D weight."""
+    backend = "reference" if needs_plain_torch(x, weight, r, s, bias) else backend_for(x)
+    if backend == "reference":
+        return reference.linear(x, weight, r, s, bias, groups)
+    if backend == "aten":
+        return aten.linear(x, weight, r, s, bias, groups)
+    if torch.is_grad_enabled():
+        return _apply(x, weight, r, s, bias, groups, cpu)
+    return _forward(x, weight, r, s, bias, groups, cpu)
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    groups: Groups,
+    kernel: Kernel,
+) -> Tensor:
+    rows, shape = x.shape[0], weight.shape
+    if x.dim() == 2:
+        y = x.new_empty(rows, shape[-2])
+    else:
+        y = _empty_stacked(x, rows, groups.size, shape[-2], stack_major=len(shape) == 3)
+    kernel.product(groups, x, weight, False, r, s, bias, y, None, None)
+    return y
+
+
+def _empty_stacked(like: Tensor, rows: int, stacks: int, width: int, stack_major: bool) -> Tensor:
+    if stack_major:
+        return like.new_empty_strided((rows, stacks, width), (width, rows * width, 1))
+    return like.new_empty(rows, stacks, width)
+
+
+class _KernelLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        r: Tensor | None,
+        s: Tensor | None,
+        bias: Tensor | None,
+        groups: Groups,
+        kernel: Kernel,
+    ) -> Tensor:
+        # As in nn.Linear, what no gradient needs is not kept, and may be changed in place.
+        for_x, for_weight, for_r, for_s = ctx.needs_input_grad[:4]
+        for_scales = for_r or for_s
+        ctx.save_for_backward(
+            x if for_weight or for_scales else None, weight if for_x or for_scales else None, r, s
+        )
+        ctx.call = groups, kernel, x.shape, x.stride(), weight.shape
+        return _forward(x, weight, r, s, bias, groups, kernel)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, r, s = ctx.saved_tensors
+        groups, kernel, x_shape, x_strides, weight_shape = ctx.call
+        # Stand-ins that carry a shape; no gradient that is asked for depends on their values.
+        if x is None:
+            x = torch.zeros((), dtype=dy.dtype, device=dy.device).expand(x_shape)
+        if weight is None:
+            weight = torch.zeros((), dtype=dy.dtype, device=dy.device).expand(weight_shape)
+        needed = ctx.needs_input_grad[:5]
+        if torch.is_grad_enabled() or needs_plain_torch(dy):
+            return *_differentiable_gradients(dy, x, weight, r, s, groups, needed), None, None
+
+        for_x, for_weight, for_r, for_s, for_bias = needed
+        dx = None
+        if for_x and len(x_shape) == 2:
+            dx = dy.new_empty(*x_shape)
+        elif for_x:  # in the order of x, which spares autograd a copy
+            dx = _empty_stacked(dy, *x_shape, stack_major=x_strides[0] < x_strides[1])  # type: ignore[misc]
+        outputs, inputs = weight_shape[-2:]
+        dweight = dy.new_empty(*weight_shape) if for_weight else None
+        dr = dy.new_empty(groups.size, inputs) if for_r else None
+        ds = dy.new_empty(groups.size, outputs) if for_s else None
+        dbias = dy.new_empty(groups.size, outputs) if for_bias else None
+        _fill_gradients(kernel, groups, dy, x, weight, r, s, dx, dweight, dr, ds, dbias)
+        return dx, dweight, dr, ds, dbias, None, None
+
+
+_apply = bare_apply(_KernelLinear)
+
+
+def _fill_gradients(
+    kernel: Kernel,
+    groups: Groups,
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dr: Tensor | None,
+    ds: Tensor | None,
+    dbias: Tensor | None,
+) -> None:
+    """dx is the forward pass with the weight transposed and the scales exchanged.
+
+    dr and ds usually follow from each member's dy.T @ x, which the weight's gradient needs anyway.
+    That costs a pass over the weight for each member, so with few rows a member they are instead
+    summed from the rows: dr from x * ((dy * s) @ weight), and ds from dy * ((x * r) @ weight.T).
+    """
+    from_rows = r is not None and kernel.sums_scale_gradients_from_rows(groups, dy, weight)
+    if from_rows and dr is not None:
+        kernel.product(groups, dy, weight, True, s, r, None, dx, x, dr)
+    elif dx is not None:
+        kernel.product(groups, dy, weight, True, s, r, None, dx, None, None)
+    if from_rows:
+        if ds is not None:
+            kernel.product(groups, x, weight, False, r, None, None, None, dy, ds)
+        dr = ds = None
+    if dweight is not None or dr is not None or ds is not None or dbias is not None:
+        kernel.outer_product(groups, x, dy, weight, r, s, dweight, dr, ds, dbias)
+
+
+def _differentiable_gradients(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    groups: Groups,
+    needed: tuple[bool, ...],
+) -> list[Tensor | None]:
+    """The same gradients from autograd, for double backward and for a batched dy."""
+    create_graph = torch.is_grad_enabled()
+    bias = torch.zeros(groups.size, weight.shape[-2], dtype=x.dtype, device=x.device)
+    with torch.enable_grad():
+        # Views keep apart operands that are one tensor, or that were computed from each other.
+        operands: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, r, s)]
+        operands.append(bias.requires_grad_() if needed[4] else None)
+        y = aten.linear(*operands, groups)  # type: ignore[call-arg]
+    wanted = [operand for operand, need in zip(operands, needed, strict=True) if need]
+    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+    return [next(gradients) if need else None for need in needed]

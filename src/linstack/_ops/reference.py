@@ -1,0 +1,46 @@
+"""The equations in plain torch: the specification, and what transforms and compilers see.
+
+Nothing here branches on the size of the batch or on the values of an index.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from .._groups import Groups
+
+
+def linear(
+    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+) -> Tensor:
+    """y[g] = ((x[g] * r[g]) @ weight[g].T) * s[g] + bias[g], where a 2-D weight serves every g."""
+
+    def multiply(rows: Tensor) -> Tensor:
+        if weight.dim() == 2:
+            return F.linear(rows, weight)
+        if rows.dim() == 3:
+            return (rows.transpose(0, 1) @ weight.mT).transpose(0, 1)
+        return (rows.unsqueeze(1) @ weight[groups.of_rows(rows)].mT).squeeze(1)
+
+    return around(multiply, x, r, s, bias, groups)
+
+
+def around(
+    multiply: Callable[[Tensor], Tensor],
+    x: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    groups: Groups,
+) -> Tensor:
+    """The same equation around any function that stands for the product with the weight."""
+    group = None if x.dim() == 3 else groups.of_rows(x)
+
+    def for_rows(parameter: Tensor) -> Tensor:
+        return parameter if group is None else parameter.index_select(0, group)
+
+    y = multiply(x if r is None else x * for_rows(r))
+    if s is not None:
+        y = y * for_rows(s).to(y.dtype)
+    return y if bias is None else y + for_rows(bias).to(y.dtype)

@@ -1,0 +1,68 @@
+"""Which backend runs a call."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._backends import cpu
+
+_NAMES = ("auto", "reference", "aten", "cpu")
+
+
+class _Forced(threading.local):
+    name = "auto"
+
+
+_forced = _Forced()
+
+
+def backends() -> dict[str, str]:
+    """The backends that are usable here, and what each runs on.
+
+    Example:
+        >>> backends()["aten"]
+        'any device'
+    """
+    usable = {"reference": "any device", "aten": "any device"}
+    if cpu.INSTRUCTION_SET is not None:
+        usable["cpu"] = cpu.INSTRUCTION_SET
+    return usable
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's calls on one backend: "auto", "reference", "aten" or "cpu".
+
+    A backend asked for by name runs each call or raises, and the backward pass uses the backend of
+    its forward pass. Transforms, tracing, compilation and higher-order gradients always use plain
+    torch.
+
+    Example:
+        >>> with use_backend("aten"):
+        ...     y = linstack.StackedLinearLayer(3, 4, 5)(torch.randn(8, 3, 4))
+    """
+    if name not in _NAMES:
+        raise ValueError(f"expected one of the backends {_NAMES}, got {name!r}")
+    if name == "cpu" and cpu.INSTRUCTION_SET is None:
+        raise RuntimeError(f"the cpu backend is not usable: {cpu.WHY_UNUSABLE}")
+    previous, _forced.name = _forced.name, name
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def backend_for(x: Tensor) -> str:
+    """The name of the backend that is to run a call on `x`."""
+    name = _forced.name
+    fits_cpu = x.is_cpu and x.dtype is torch.float32
+    if name == "auto":
+        return "cpu" if fits_cpu and cpu.INSTRUCTION_SET else "aten"
+    if name == "cpu" and not fits_cpu:
+        raise RuntimeError(
+            f"the cpu backend expects torch.float32 on cpu, got {x.dtype} on {x.device}"
+        )
+    return name

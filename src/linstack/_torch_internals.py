@@ -1,0 +1,139 @@
+"""Every use of a private part of torch. tests/test_torch_internals.py covers each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_storage,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn.modules import module as module_globals
+from torch.utils._device import DeviceContext
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_ORDINARY_TYPES = (Tensor, nn.Parameter)
+_is_tracing = torch._C._is_tracing
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def is_watched() -> bool:
+    """Whether a compiler, tracer, transform or mode follows the operations. It sees no kernel."""
+    return bool(
+        is_compiling()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack()
+        or (_is_torch_function_mode_enabled() and _any_mode_but_default_device())
+    )
+
+
+def needs_plain_torch(*tensors: Tensor | None) -> bool:
+    """Whether the call is watched, or a tensor is more than its memory shows to a kernel."""
+    if is_watched():
+        return True
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _ORDINARY_TYPES
+            or not _has_storage(tensor)
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+        ):
+            return True
+    return False
+
+
+def _any_mode_but_default_device() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode) is not DeviceContext for mode in modes)
+
+
+def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Hide a check from `jit.trace`, under which sizes are tensors and comparing them warns."""
+
+    @functools.wraps(check)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if is_compiling() or not _is_tracing():
+            return check(*args, **kwargs)
+        state = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            return check(*args, **kwargs)
+        finally:
+            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+    return run
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` less its 5 µs of preparation for the transforms that never reach it."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name)`, ten times faster unless pruning or the like has moved it."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def child(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name)` for a submodule, ten times faster."""
+    modules = module._modules
+    return modules[name] if name in modules else getattr(module, name)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether calling `module` does nothing but multiply by its weight."""
+    return (
+        type(module) is nn.Linear
+        and "forward" not in module.__dict__
+        and parameter(module, "bias") is None
+        and not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or module_globals._global_forward_hooks
+            or module_globals._global_forward_pre_hooks
+            or module_globals._global_backward_hooks
+            or module_globals._global_backward_pre_hooks
+        )
+    )
+
+
+_MARKER_KEY = -1  # torch numbers its own hooks from 0
+
+
+def _marker_hook(module: nn.Module, args: tuple[Any, ...]) -> None:
+    return None
+
+
+class NeverBypassed(nn.Module):
+    """A module whose `forward` torch's fused transformer path must not skip.
+
+    In eval mode `nn.TransformerEncoderLayer` reads `linear1.weight` instead of calling `linear1`,
+    unless some submodule has a hook. So this one carries an idle hook, which is never pickled.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._forward_pre_hooks[_MARKER_KEY] = _marker_hook
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["_forward_pre_hooks"] = hooks = state["_forward_pre_hooks"].copy()
+        hooks.pop(_MARKER_KEY, None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forward_pre_hooks[_MARKER_KEY] = _marker_hook
