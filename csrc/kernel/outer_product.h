@@ -229,7 +229,7 @@ class OuterProductTask {
         if (direct_) panel.sinks[row] = {target, kOnes.values, overwrites_ ? kZeros.values : target};
       }
       if (packed) {
-        sweep_packed(panel, {scratch_.block, batch.count, block.size()}, upcoming,
+        sweep_packed<ColumnPanels::kStep>(panel, {scratch_.block, batch.count, block.size()}, upcoming,
                      scratch_.lookahead);
       } else {
         sweep_in_place(panel, scratch_.in_place);

@@ -39,7 +39,6 @@ LINSTACK_INLINE void pack_row(const Packed& block, Index k, const float* row) {
   float* strip = block.data;
   Index column = 0;
   for (; column + kTileColumns <= columns; column += kTileColumns, strip += stride) {
-    LINSTACK_UNROLL
     for (Index at = 0; at < kTileColumns; at += kLanes)
       store(strip + k * kTileColumns + at, load(row + column + at));
   }
@@ -60,15 +59,12 @@ inline void pack_columns(const Packed& block, const float* source, Index stride)
     Index k = 0;
     for (; k + 4 <= depth; k += 4) {
       if (k % kLine == 0) {
-        LINSTACK_UNROLL
         for (int lane = 0; lane < kLanes; ++lane)
           __builtin_prefetch(sources[lane] + kLanes * stride + k, 0, 2);
       }
       Vector quads[4];
-      LINSTACK_UNROLL
       for (int j = 0; j < 4; ++j) quads[j] = load_quads(sources + j, k);
       transpose_quads(quads);
-      LINSTACK_UNROLL
       for (int j = 0; j < 4; ++j) store(target + (k + j) * width, quads[j]);
     }
     for (; k < depth; ++k)
@@ -102,7 +98,6 @@ struct ColumnPanels {
       Oct partial[4] = {};
       Index k = 0;
       for (; k + 4 <= depth; k += 4) {
-        LINSTACK_UNROLL
         for (int j = 0; j < 4; ++j) partial[j] += load<Oct>(panel + (k + j) * kStep);
       }
       for (; k < depth; ++k) partial[0] += load<Oct>(panel + k * kStep);

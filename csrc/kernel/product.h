@@ -138,7 +138,7 @@ class ProductTask {
       Upcoming upcoming;
       upcoming.count = panel.count;
       for (int row = 0; row < panel.count; ++row) upcoming.rows[row] = panel.sinks[row].target;
-      sweep_packed(panel, packed, upcoming, lookahead);
+      sweep_packed<1>(panel, packed, upcoming, lookahead);
     });
   }
 

@@ -7,9 +7,7 @@ struct Tile {
   // Calls visit(sum, row, column) for each vector of the tile.
   template <class Visit>
   LINSTACK_INLINE void for_each(Visit visit) {
-    LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      LINSTACK_UNROLL
       for (int v = 0; v < Vectors; ++v) visit(sums[row][v], row, v * kLanes);
     }
   }
@@ -19,12 +17,9 @@ struct Tile {
   LINSTACK_INLINE void add(const float* const (&left)[Rows], Index at, const float* right,
                            Part part) {
     Vector values[Vectors];
-    LINSTACK_UNROLL
     for (int v = 0; v < Vectors; ++v) values[v] = part.get(right + v * kLanes);
-    LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Vector factor = splat(left[row][at]);
-      LINSTACK_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * values[v];
     }
   }
@@ -32,10 +27,8 @@ struct Tile {
   // Row by row, because two rows may add into one target.
   template <class Part>
   LINSTACK_INLINE void finish(const Sink* sinks, Index column, Part last) const {
-    LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Sink sink = sinks[row];
-      LINSTACK_UNROLL
       for (int v = 0; v < Vectors - 1; ++v) sink.put(column + v * kLanes, sums[row][v], Whole{});
       sink.put(column + (Vectors - 1) * kLanes, sums[row][Vectors - 1], last);
     }
@@ -48,21 +41,18 @@ struct Upcoming {
   const float* rows[2 * kTileRows];
 };
 
-template <int Rows, int Vectors, class Part>
+template <int Rows, int Vectors, int Step, class Part>
 __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& block, Range columns,
                                             Part last, const Upcoming& upcoming,
                                             Lookahead& lookahead) {
   constexpr Index width = Vectors * kLanes;
   const float* left[Rows];
-  LINSTACK_UNROLL
-  for (int row = 0; row < Rows; ++row) left[row] = panel.rows[row];
-  const Index step = panel.step;
+  for (int row = 0; row < Rows; ++row) left[row] = Step == 1 ? panel.rows[row] : panel.rows[0] + row;
   const float** line = lookahead.next;
   const float** const last_line = lookahead.end;
 
   for (Index column = columns.begin; column < columns.end; column += width) {
     for (int row = 0; row < upcoming.count; ++row) {
-      LINSTACK_UNROLL
       for (Index at = 0; at < width; at += kLine)
         __builtin_prefetch(upcoming.rows[row] + column + at + kLine - 1);
     }
@@ -75,27 +65,26 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
     while (right != unrolled_end) {
       __builtin_prefetch(*line, 0, 2);
       line += line < last_line;
-      LINSTACK_UNROLL
-      for (int j = 0; j < 4; ++j, at += step, right += width) tile.add(left, at, right, Whole{});
+      for (int j = 0; j < 4; ++j, at += Step, right += width) tile.add(left, at, right, Whole{});
     }
-    _Pragma("GCC unroll 1")
-    for (; right != end; at += step, right += width) tile.add(left, at, right, Whole{});
+    for (; right != end; at += Step, right += width) tile.add(left, at, right, Whole{});
     tile.finish(panel.sinks, column, last);
   }
   lookahead.next = line;
 }
 
-// panel x block, into the panel's sinks.
-inline void sweep_packed(const Panel& panel, const Packed& block, const Upcoming& upcoming,
+// panel x block, into the panel's sinks. `Step` is the panel's; above 1, its rows are interleaved.
+template <int Step>
+void sweep_packed(const Panel& panel, const Packed& block, const Upcoming& upcoming,
                          Lookahead& lookahead) {
   const Index whole = block.columns / kTileColumns * kTileColumns, rest = block.columns - whole;
   with_constant<kTileRows>(panel.count, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
     if (whole)
-      packed_tiles<kRows, kTileVectors>(panel, block, {0, whole}, Whole{}, upcoming, lookahead);
+      packed_tiles<kRows, kTileVectors, Step>(panel, block, {0, whole}, Whole{}, upcoming, lookahead);
     if (!rest) return;
     with_constant<kTileVectors>(ceil_div(rest, kLanes), [&](auto vectors) {
-      packed_tiles<kRows, decltype(vectors)::value>(panel, block, {whole, block.columns},
+      packed_tiles<kRows, decltype(vectors)::value, Step>(panel, block, {whole, block.columns},
                                                     Partial{(rest - 1) % kLanes + 1}, upcoming,
                                                     lookahead);
     });
@@ -124,7 +113,6 @@ LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range b
                                      Index end, Part part) {
   constexpr Index width = Vectors * kLanes;
   const float* left[Rows];
-  LINSTACK_UNROLL
   for (int row = 0; row < Rows; ++row) left[row] = panel.rows[row];
   const Index step = panel.step;
   for (; column + width <= end; column += width) {
@@ -136,7 +124,6 @@ LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range b
           [&](Vector& sum, int row, Index at) { sum = load(block.carried[row] + column + at); });
     }
     for (Index k = band.begin; k < band.end; ++k) {
-      LINSTACK_UNROLL
       for (Index at = 0; at < width; at += kLine)
         __builtin_prefetch(block.rows[k + 2 * InPlace::kBand] + column + at, 0, 2);
       tile.add(left, k * step, block.rows[k] + column, part);

@@ -1,7 +1,6 @@
 // SIMD vectors. Only partial loads and stores and one gather need an intrinsic.
 
 #define LINSTACK_INLINE inline __attribute__((always_inline))
-#define LINSTACK_UNROLL _Pragma("GCC unroll 16")
 
 constexpr int kLanes = LINSTACK_LANES;
 
@@ -131,7 +130,6 @@ LINSTACK_INLINE void transpose_quads(Vector (&v)[4]) {
 
 LINSTACK_INLINE Quad sum_quads(Vector value) {
   Quad sum = {value[0], value[1], value[2], value[3]};
-  LINSTACK_UNROLL
   for (int at = 4; at < kLanes; at += 4)
     sum += Quad{value[at], value[at + 1], value[at + 2], value[at + 3]};
   return sum;
