@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ import linstack
 
 Shape = tuple[int, ...]
 OURS = "linstack"
+FASTEST = "fastest peer"
+FASTEST_OTHER = "fastest other peer"  # than the original
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Candidate:
     x: Tensor
     parameters: Sequence[Tensor]
     backend: str | None = None
-    checked: bool = True  # False for a floor, which computes something else
+    is_floor: bool = False  # computes something simpler: neither checked nor a peer
 
     @classmethod
     def of(cls, module: nn.Module, x: Tensor, **options: Any) -> "Candidate":
@@ -45,15 +47,28 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Target:
+    """A goal for the peer's time (or memory) over ours, as a geometric mean or for every shape."""
+
+    peer: str
+    mode: str  # "forward", "train" or "memory"
+    goal: float
+    every_shape: bool = False
+    applies: Callable[[Shape], bool] = lambda shape: True
+    remark: str = ""
+
+
+@dataclass(frozen=True)
 class Table:
     name: str
     axes: str
     shapes: Sequence[Shape]
     build: Callable[[Shape, dict[str, Any]], Case]  # the second argument: device and dtype
-    # Those whose time and memory get a column of their own. The first is the original.
-    columns: Sequence[str]
-    compiled: Sequence[str] = field(default=())
-    floor: str | None = None
+    columns: Sequence[str]  # the peers that get a column of their own; first the original
+    compiled: Sequence[str] = ()  # the peers that also run under torch.compile
+    targets: Sequence[Target] = ()
+    gpu_targets: Sequence[Target] = ()
+    scaling: bool = False  # the later shapes are ten times the first along one axis
 
 
 def loaded(module: nn.Module, **values: Tensor) -> nn.Module:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import linstack
 
-from .candidate import OURS, Candidate, Case, Shape, Table, loaded
+from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target, loaded
 from .peers import original_stacked
 
 
@@ -61,9 +61,21 @@ def build(shape: Shape, like: dict[str, Any]) -> Case:
     )
 
 
-def _table(name: str, shapes: list[Shape], compiled: tuple[str, ...] = ()) -> Table:
-    return Table(name, "rows, S, I, O", shapes, build, ["original"], compiled)
+def _table(name: str, shapes: list[Shape], **options: Any) -> Table:
+    return Table(name, "rows, S, I, O", shapes, build, ["original"], **options)
 
+
+def _never_below(goal: float) -> list[Target]:
+    return [Target("original", mode, goal, every_shape=True) for mode in ("forward", "train")]
+
+
+_TARGETS = [
+    Target("original", "forward", 1.5),
+    Target("original", "train", 1.3),
+    Target(FASTEST, "forward", 1.1),
+    Target(FASTEST, "train", 1.1),
+    *_never_below(0.95),
+]
 
 DENSE = _table(
     "dense",
@@ -80,9 +92,11 @@ DENSE = _table(
         (256, 32, 512, 512),
     ],
     compiled=("original", "TabM"),
+    targets=_TARGETS,
+    gpu_targets=[Target("original", "train", 1, every_shape=True)],
 )
 _ODD = (1, 3, 100, 101)
-ODD_WIDTHS = _table("odd-widths", [(256, 64, i, o) for i in _ODD for o in _ODD])
+ODD_WIDTHS = _table("odd-widths", [(256, 64, i, o) for i in _ODD for o in _ODD], targets=_never_below(1))
 DENSE_OTHER = _table(
     "dense-other",
     [
@@ -97,7 +111,8 @@ DENSE_OTHER = _table(
         (2048, 1, 1024, 1024),
         (100, 3, 5000, 37),
     ],
+    targets=_TARGETS,
 )
 DENSE_SCALING = _table(
-    "dense-scaling", [(512, 8, 128, 128), (5120, 8, 128, 128), (512, 80, 128, 128)]
+    "dense-scaling", [(512, 8, 128, 128), (5120, 8, 128, 128), (512, 80, 128, 128)], scaling=True
 )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import linstack
 
-from .candidate import OURS, Candidate, Case, Shape, Table, loaded
+from .candidate import OURS, Candidate, Case, Shape, Table, Target, loaded
 from .peers import original_batch_linear
 
 
@@ -45,16 +45,31 @@ def build(shape: Shape, like: dict[str, Any]) -> Case:
         f"{OURS} member_dim=-2": ours_like_tabm,
         "original": original,
         "TabM": tabm,
-        "nn.Linear": lambda: Candidate.of(nn.Linear(inputs, outputs, **like), x, checked=False),
+        "nn.Linear": lambda: Candidate.of(nn.Linear(inputs, outputs, **like), x, is_floor=True),
     }
     return Case(builders, expected, 2.0 * rows * members * inputs * outputs)
 
 
-def _table(name: str, shapes: list[Shape], compiled: tuple[str, ...] = ()) -> Table:
-    axes = "rows a member, M, I, O"
-    return Table(name, axes, shapes, build, ["original", "TabM"], compiled, floor="nn.Linear")
+def _table(name: str, shapes: list[Shape], **options: Any) -> Table:
+    columns = ["original", "TabM", "nn.Linear"]
+    return Table(name, "rows a member, M, I, O", shapes, build, columns, **options)
 
 
+def _near_the_floor(mode: str, most_time: float) -> Target:
+    remark = f"at most {most_time} of its time, from 128 rows a member"
+    return Target("nn.Linear", mode, 1 / most_time, False, lambda shape: shape[0] >= 128, remark)
+
+
+_TARGETS = [
+    Target("original", "forward", 2.5),
+    Target("original", "train", 1.8),
+    Target("TabM", "forward", 1.3),
+    Target("TabM", "train", 1.2),
+    Target("TabM", "forward", 0.95, every_shape=True),
+    Target("TabM", "train", 0.95, every_shape=True),
+    _near_the_floor("forward", 1.05),
+    _near_the_floor("train", 1.2),
+]
 RANK_ONE = _table(
     "rank-1",
     [
@@ -67,6 +82,8 @@ RANK_ONE = _table(
         (128, 4, 768, 3072),
     ],
     compiled=("original", "TabM"),
+    targets=_TARGETS,
+    gpu_targets=[Target("original", "train", 1.5), _near_the_floor("train", 1.15)],
 )
 RANK_ONE_OTHER = _table(
     "rank-1-other",
@@ -81,7 +98,8 @@ RANK_ONE_OTHER = _table(
         (3, 500, 12, 12),
         (5000, 2, 100, 101),
     ],
+    targets=_TARGETS,
 )
 RANK_ONE_SCALING = _table(
-    "rank-1-scaling", [(512, 8, 128, 128), (5120, 8, 128, 128), (512, 80, 128, 128)]
+    "rank-1-scaling", [(512, 8, 128, 128), (5120, 8, 128, 128), (512, 80, 128, 128)], scaling=True
 )

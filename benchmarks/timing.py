@@ -17,7 +17,7 @@ _BURST_SECONDS = 0.004  # a short call is repeated for this long in each turn
 
 def check(name: str, candidate: Candidate, case: Case) -> None:
     """Compare the output and the input's gradient with float64."""
-    if not candidate.checked:
+    if candidate.is_floor:
         return
     x, exact_x = candidate.x.detach().requires_grad_(), candidate.x.double().requires_grad_()
     with candidate.context():

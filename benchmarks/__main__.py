@@ -1,0 +1,88 @@
+"""Times linstack against its peers, and writes a report and a plot."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from . import machine, memory, plot, report, timing
+from .candidate import OURS, Shape, Table
+from .results import Row
+from .tables import MAIN, TABLES
+
+_LEGEND = (
+    "Pairs are forward / train. A peer's column is its time over linstack's: above 1, linstack "
+    "is faster. MiB is what a training step adds to the peak."
+)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
+    add("--quick", action="store_true", help="the main tables; no compiled peers, no memory")
+    add("--shape", action="append", help="such as 256,10,256,256, in place of a table's own")
+    add("--rows", type=int, default=1, help="multiply the rows of every shape by this")
+    add("--seconds", type=float, help="for each candidate, shape and mode")
+    add("--no-compile", action="store_true", help="leave out the peers under torch.compile")
+    add("--device", type=torch.device, default="cpu")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--output", type=Path, default="results/benchmark.md", help="the plot goes beside it")
+    arguments = parser.parse_args()
+    for name in arguments.tables:
+        if name not in TABLES:
+            parser.error(f"expected tables among {list(TABLES)}, got {name!r}")
+    return arguments
+
+
+def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse.Namespace) -> Row:
+    torch.manual_seed(0)
+    case = table.build(shape, like)
+    candidates = {name: build() for name, build in case.builders.items()}
+    if not (options.quick or options.no_compile):
+        torch.compiler.reset()  # past a few shapes, Dynamo would silently stop compiling
+        candidates |= {f"{name} compiled": candidates[name].compiled() for name in table.compiled}
+    for name, candidate in candidates.items():
+        timing.check(name, candidate, case)
+
+    seconds, turns = (0.1, 5) if options.quick else (0.3, 9)
+    figures = {
+        mode: timing.median_seconds(candidates, mode, options.seconds or seconds, turns)
+        for mode in timing.MODES
+    }
+    weighed = [] if options.quick else [OURS, table.columns[0]]
+    figures["memory"] = {name: memory.peak_mib(table, shape, name, like) for name in weighed}
+    peers = [name for name, c in candidates.items() if not (name.startswith(OURS) or c.is_floor)]
+    return Row(shape, case.flops, peers, figures)
+
+
+def main() -> None:
+    options = _arguments()
+    like = {"device": options.device, "dtype": getattr(torch, options.dtype)}
+    tables = [TABLES[name] for name in options.tables]
+    hardware, software = machine.describe(**like)
+    parts = [f"{hardware}\n\n{software}\n\n{_LEGEND}\n"]
+    print(parts[0])
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+
+    results = []
+    for table in tables or (MAIN if options.quick else TABLES.values()):
+        shapes = [tuple(map(int, text.split(","))) for text in options.shape or ()] or table.shapes
+        shapes = [(rows * options.rows, *rest) for rows, *rest in shapes]
+        progress = tqdm(shapes, table.name, leave=False, disable=None)
+        rows = [_measure(table, shape, like, options) for shape in progress]
+        targets = table.targets if options.device.type == "cpu" else table.gpu_targets
+        parts.append(report.section(table, rows, targets))
+        print(parts[-1], flush=True)
+        options.output.write_text("\n".join(parts))
+        results.append((table, rows))
+
+    picture = options.output.with_suffix(".png")
+    plot.save([each for each in results if each[0] in MAIN] or results, hardware, picture)
+    print(f"Saved {options.output} and {picture}")
+
+
+if __name__ == "__main__":
+    main()
