@@ -1,6 +1,7 @@
 """Times linstack against its peers, and writes a report and a plot."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from tqdm import tqdm
 
 from . import machine, memory, plot, report, timing
-from .candidate import OURS, Shape, Table
+from .candidate import OPERANDS, OURS, Shape, Table
 from .results import Row
-from .tables import MAIN, TABLES
+from .tables import LAYERS, MAIN, TABLES
 
 _LEGEND = (
     "Pairs are forward / train. A peer's column is its time over linstack's: above 1, linstack "
@@ -21,8 +22,12 @@ _LEGEND = (
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
-    add("--quick", action="store_true", help="the main tables; no compiled peers, no memory")
+    add("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all those of layers")
+    add(
+        "--quick",
+        action="store_true",
+        help="the main tables less their largest shapes; no compiled peers, no memory",
+    )
     add("--shape", action="append", help="such as 256,10,256,256, in place of a table's own")
     add("--rows", type=int, default=1, help="multiply the rows of every shape by this")
     add("--seconds", type=float, help="for each candidate, shape and mode")
@@ -54,6 +59,7 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
     }
     weighed = [] if options.quick else [OURS, table.columns[0]]
     figures["memory"] = {name: memory.peak_mib(table, shape, name, like) for name in weighed}
+    figures["memory"][OPERANDS] = case.operand_mib
     peers = [name for name, c in candidates.items() if not (name.startswith(OURS) or c.is_floor)]
     return Row(shape, case.flops, peers, figures)
 
@@ -68,8 +74,10 @@ def main() -> None:
     options.output.parent.mkdir(parents=True, exist_ok=True)
 
     results = []
-    for table in tables or (MAIN if options.quick else TABLES.values()):
+    for table in tables or (MAIN if options.quick else LAYERS):
         shapes = [tuple(map(int, text.split(","))) for text in options.shape or ()] or table.shapes
+        if options.quick and not options.shape:
+            shapes = [shape for shape in shapes if math.prod(shape) < 3e9]
         shapes = [(rows * options.rows, *rest) for rows, *rest in shapes]
         progress = tqdm(shapes, table.name, leave=False, disable=None)
         rows = [_measure(table, shape, like, options) for shape in progress]

@@ -12,6 +12,7 @@ import linstack
 
 Shape = tuple[int, ...]
 OURS = "linstack"
+OPERANDS = "input + output + gradients"
 FASTEST = "fastest peer"
 FASTEST_OTHER = "fastest other peer"  # than the original
 
@@ -25,6 +26,7 @@ class Candidate:
     parameters: Sequence[Tensor]
     backend: str | None = None
     is_floor: bool = False  # computes something simpler: neither checked nor a peer
+    optimizer: torch.optim.Optimizer | None = None  # of a whole model, whose step includes it
 
     @classmethod
     def of(cls, module: nn.Module, x: Tensor, **options: Any) -> "Candidate":
@@ -44,6 +46,7 @@ class Case:
     builders: dict[str, Callable[[], Candidate]]
     expected: Callable[[Tensor], Tensor]  # of a candidate's x, in float64
     flops: float  # of the forward pass
+    operand_mib: float | None = None
 
 
 @dataclass(frozen=True)

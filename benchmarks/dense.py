@@ -96,7 +96,9 @@ DENSE = _table(
     gpu_targets=[Target("original", "train", 1, every_shape=True)],
 )
 _ODD = (1, 3, 100, 101)
-ODD_WIDTHS = _table("odd-widths", [(256, 64, i, o) for i in _ODD for o in _ODD], targets=_never_below(1))
+ODD_WIDTHS = _table(
+    "odd-widths", [(256, 64, i, o) for i in _ODD for o in _ODD], targets=_never_below(1)
+)
 DENSE_OTHER = _table(
     "dense-other",
     [

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 from pathlib import Path
 
 from torch import nn
@@ -20,8 +21,10 @@ def original_batch_linear() -> type[nn.Module]:
     package = importlib.util.find_spec("torch_uncertainty")
     if package is None:
         raise ModuleNotFoundError("torch-uncertainty is not installed: run `make setup`")
+    sys.modules.setdefault(package.name, importlib.util.module_from_spec(package))
     path = Path(package.origin).parent / "layers" / "batch_ensemble.py"
-    spec = importlib.util.spec_from_file_location("original_batch_ensemble", path)
+    spec = importlib.util.spec_from_file_location("torch_uncertainty.layers.batch_ensemble", path)
     module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # for pickle
     spec.loader.exec_module(module)
     return module.BatchLinear

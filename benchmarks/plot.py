@@ -14,7 +14,9 @@ def save(results: list[tuple[Table, list[Row]]], title: str, path: Path) -> None
     heights = [len(rows) + 2.5 for _, rows in results]
     figure = Figure(figsize=(10, 0.8 + 0.27 * sum(heights)), layout="constrained")
     figure.suptitle(f"Times faster than the peer\n{title}", fontsize=10)
-    grid = figure.subplots(len(results), 2, sharex="row", sharey="row", squeeze=False, height_ratios=heights)
+    grid = figure.subplots(
+        len(results), 2, sharex="row", sharey="row", squeeze=False, height_ratios=heights
+    )
     for (table, rows), panels in zip(results, grid, strict=True):
         labels = [", ".join(map(str, row.shape)) for row in rows]
         for mode, panel in zip(MODES, panels, strict=True):

@@ -32,13 +32,21 @@ def _speeds(table: Table, rows: list[Row]) -> str:
     original = table.columns[0]
     variants = [name for name in rows[0].figures["forward"] if name.startswith(f"{OURS} ")]
     columns = [(peer, peer, OURS) for peer in (*table.columns, FASTEST)]
-    columns += [(f"{name.removeprefix(OURS + ' ')} vs {original}", original, name) for name in variants]
-    header = [table.axes, "ms", "GFLOP/s", *(title for title, _, _ in columns), f"MiB, ours / {original}"]
+    columns += [
+        (f"{name.removeprefix(OURS + ' ')} vs {original}", original, name) for name in variants
+    ]
+    header = [
+        table.axes,
+        "ms",
+        "GFLOP/s",
+        *(title for title, _, _ in columns),
+        f"MiB, ours / {original}",
+    ]
     lines = [
         [
             _shape(row),
             " / ".join(f"{row.figures[mode][OURS] * 1e3:.3g}" for mode in MODES),
-            " / ".join(f"{row.gigaflops(mode):.0f}" for mode in MODES),
+            " / ".join(f"{row.gigaflops(mode):.0f}" if row.flops else "-" for mode in MODES),
             *(_pair(row.ratio(peer, mode, ours) for mode in MODES) for _, peer, ours in columns),
             _pair(row.figures["memory"].get(name) for name in (OURS, original)),
         ]

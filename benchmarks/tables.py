@@ -1,13 +1,17 @@
 """Every table, by name."""
 
-from . import dense, rank_one
+from . import dense, models, rank_one, reduction, routed
 
-MAIN = [dense.DENSE, rank_one.RANK_ONE]
-_MORE = [
+MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
+LAYERS = [
+    *MAIN,
+    routed.SKEWED,
+    reduction.MEAN_SHARED,
+    reduction.SUM_PER_STACK,
     dense.ODD_WIDTHS,
     dense.DENSE_OTHER,
     rank_one.RANK_ONE_OTHER,
     dense.DENSE_SCALING,
     rank_one.RANK_ONE_SCALING,
 ]
-TABLES = {table.name: table for table in MAIN + _MORE}
+TABLES = {table.name: table for table in LAYERS + models.TABLES}

@@ -20,8 +20,10 @@ def check(name: str, candidate: Candidate, case: Case) -> None:
     if candidate.is_floor:
         return
     x, exact_x = candidate.x.detach().requires_grad_(), candidate.x.double().requires_grad_()
+    torch.manual_seed(0)  # a whole model draws noise
     with candidate.context():
         y = candidate.call(x)
+    torch.manual_seed(0)
     exact = case.expected(exact_x)
     dy = torch.randn_like(y)
     gradients = torch.autograd.grad(y, x, dy) + torch.autograd.grad(exact, exact_x, dy.double())
@@ -36,6 +38,8 @@ def step(candidate: Candidate, mode: str) -> Callable[[], object]:
     call = candidate.call
     if mode == "forward":
         return lambda: call(candidate.x)
+    if optimizer := candidate.optimizer:
+        return lambda: (optimizer.zero_grad(), call(candidate.x).backward(), optimizer.step())
     x = candidate.x.detach().requires_grad_()
     wanted = [x, *candidate.parameters]
     # In the output's own layout, as an activation after the layer would send it back.

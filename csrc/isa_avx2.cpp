@@ -5,7 +5,7 @@ LINSTACK_BEGIN_TARGET("avx2,fma")
 #define LINSTACK_LANES 8
 namespace linstack {
 namespace {
-constexpr int kTileVectors = 2;      // 6 x 16: 12 of the 16 registers accumulate
+constexpr int kTileVectors = 2;       // 6 x 16: 12 of the 16 registers accumulate
 constexpr Index kBlockColumns = 256;  // a packed block is 256 KiB
 #include "kernel/all.h"
 }  // namespace

@@ -5,7 +5,7 @@ LINSTACK_BEGIN_TARGET("avx512f,avx2,fma")
 #define LINSTACK_LANES 16
 namespace linstack {
 namespace {
-constexpr int kTileVectors = 4;      // 6 x 64: 24 of the 32 registers accumulate
+constexpr int kTileVectors = 4;       // 6 x 64: 24 of the 32 registers accumulate
 constexpr Index kBlockColumns = 512;  // a packed block is 512 KiB
 #include "kernel/all.h"
 }  // namespace

@@ -4,7 +4,7 @@
 #define LINSTACK_LANES 4
 namespace linstack {
 namespace {
-constexpr int kTileVectors = 4;      // 6 x 16: 24 of the 32 registers accumulate
+constexpr int kTileVectors = 4;       // 6 x 16: 24 of the 32 registers accumulate
 constexpr Index kBlockColumns = 256;  // a packed block is 256 KiB
 #include "kernel/all.h"
 }  // namespace

@@ -59,8 +59,10 @@ struct Grouping {
 struct Rows {
   float* data;
   Index segment_stride, row_stride, column_stride;
+  const Index* offsets = nullptr;  // where each routed row lies, if they are not evenly spaced
 
   float* at(const Run& run, Index column) const {
+    if (offsets) return data + (offsets[run.first] + column * column_stride);
     return data + run.segment * segment_stride + run.first * row_stride + column * column_stride;
   }
 };
@@ -85,6 +87,9 @@ struct Product {
   const float *input_scale, *output_scale, *bias;
   float* folded;
   bool summed;  // all groups add into the same rows of y
+  bool adds;    // y already holds a partial sum
+  // If set, the method follows from this count and not from the task, so no cut changes a bit.
+  Index typical_rows;
 };
 
 // With p[g] = dy[g].T @ x[g]:
@@ -92,7 +97,6 @@ struct Product {
 // r_grad[g] = s[g] @ (p[g] * weights)      s_grad[g] = (p[g] * weights) @ r[g]
 // bias_grad[g] = the sum of the rows of dy[g]
 // r and s come together, and only with shared weights. The results are contiguous.
-template <class Sum>
 struct OuterProduct {
   Grouping grouping;
   Index inputs, outputs;
@@ -100,8 +104,31 @@ struct OuterProduct {
   Weights weights;
   const float *r, *s;
   float* weight_grad;
-  Sum *r_grad, *s_grad, *bias_grad;
+  float *r_grad, *s_grad, *bias_grad;
+  bool adds_to_first;  // the first matrix of weight_grad already holds a partial sum
 };
+
+// Where a task leaves the small gradients. They are sums over all rows: in double, their error does
+// not grow with the batch.
+struct OuterSums {
+  double *r_grad, *s_grad, *bias_grad;
+};
+
+// With z[g] = x[g] @ weights[g].T + bias[g], row n of y is the sum or the logsumexp of `terms` rows
+// of z: row n of each group, or the routed rows from n * terms on. Given dy, the gradients are
+// computed instead, from the y of the forward pass. All but x, the weights and dy is contiguous.
+struct Reduction {
+  Grouping grouping;
+  Index inputs, outputs, terms;
+  bool logsumexp;
+  Rows x, dy;
+  Weights weights;
+  const float* bias;
+  float *y, *exp_sums;  // the second is working memory of the forward logsumexp, as large as y
+  float *x_grad, *weight_grad, *bias_grad;
+};
+
+constexpr Index kChunkColumns = 256;  // of z, at any one time
 
 // One thread's share of a job: some groups, one slice of the rows of each, and some columns.
 struct Task {
@@ -136,15 +163,15 @@ class Cursor {
   Range left_{0, 0};
 };
 
-constexpr std::size_t kScratchBytes = 1 << 20;
+constexpr std::size_t kScratchBytes = 3 << 19;
 
 // The kernels of one instruction set. `scratch` is kScratchBytes on a 64-byte boundary.
 struct Kernels {
   const char* name;
   Index lanes, tile_columns, block_columns;
   void (*product)(const Product&, const Task&, void* scratch);
-  // The small gradients are sums over all rows: in double, their error does not grow with the batch.
-  void (*outer_product)(const OuterProduct<double>&, const Task&, void* scratch);
+  void (*outer_product)(const OuterProduct&, const OuterSums&, const Task&, void* scratch);
+  void (*reduction)(const Reduction&, double* bias_grad, const Task&, void* scratch);
 };
 
 }  // namespace linstack

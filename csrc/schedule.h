@@ -7,6 +7,7 @@
 namespace linstack {
 
 void run(const Kernels& kernels, const Product& job);
-void run(const Kernels& kernels, const OuterProduct<float>& job);
+void run(const Kernels& kernels, const OuterProduct& job);
+void run(const Kernels& kernels, const Reduction& job);
 
 }  // namespace linstack

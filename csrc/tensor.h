@@ -35,7 +35,8 @@ inline Index to_index(PyObject* number) {
 
 inline std::string describe(const Index* sizes, std::size_t rank) {
   std::string text = "(";
-  for (std::size_t dim = 0; dim < rank; ++dim) text += (dim ? ", " : "") + std::to_string(sizes[dim]);
+  for (std::size_t dim = 0; dim < rank; ++dim)
+    text += (dim ? ", " : "") + std::to_string(sizes[dim]);
   return text + ")";
 }
 
@@ -73,7 +74,8 @@ struct Tensor {
       sizes[dim] = to_index(PyTuple_GetItem(shape.get(), dim));
       strides[dim] = to_index(PyTuple_GetItem(stride.get(), dim));
     }
-    data = PyLong_AsVoidPtr(owned(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)).get());
+    data =
+        PyLong_AsVoidPtr(owned(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)).get());
     if (PyErr_Occurred()) throw PythonError{};
     // A tensor whose storage was freed reports its bare offset as its address.
     if (reinterpret_cast<std::uintptr_t>(data) < 4096 && count() > 0)
@@ -94,16 +96,21 @@ struct Tensor {
 
   void expect_shape(std::initializer_list<Index> shape) const {
     if (!std::equal(shape.begin(), shape.end(), sizes, sizes + rank))
-      fail("have shape " + describe(shape.begin(), shape.size()) + ", got " + describe(sizes, rank));
+      fail("have shape " + describe(shape.begin(), shape.size()) + ", got " +
+           describe(sizes, rank));
+  }
+
+  bool is_dense() const {
+    for (Index dim = rank - 1, stride = 1; dim >= 0 && count() > 0; stride *= sizes[dim--])
+      if (sizes[dim] > 1 && strides[dim] != stride) return false;
+    return true;
   }
 
   // The data of a contiguous tensor of this shape; null for None.
   float* dense(std::initializer_list<Index> shape) const {
     if (!*this) return nullptr;
     expect_shape(shape);
-    for (Index dim = rank - 1, stride = 1; dim >= 0 && count() > 0; stride *= sizes[dim--])
-      if (sizes[dim] > 1 && strides[dim] != stride)
-        fail("be contiguous, got strides " + describe(strides, rank));
+    if (!is_dense()) fail("be contiguous, got strides " + describe(strides, rank));
     return static_cast<float*>(data);
   }
 };

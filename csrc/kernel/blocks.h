@@ -7,8 +7,8 @@
 constexpr int kTileRows = 6;
 constexpr Index kTileColumns = kTileVectors * kLanes;
 constexpr Index kBlockDepth = 256;
-constexpr Index kLine = 16;           // floats in a cache line
-constexpr Index kMaxColumns = 1024;   // of any block, packed or not
+constexpr Index kLine = 16;          // floats in a cache line
+constexpr Index kMaxColumns = 1024;  // of any block, packed or not
 constexpr Index kPackedFloats = (kBlockDepth + 1) * (kBlockColumns + kLine);
 
 // The size of each of the fewest near-equal blocks of at most `limit` that cover `size`.

@@ -37,14 +37,15 @@ inline void add_to(double* sums, const float* values, Index size) {
 
 class OuterProductTask {
  public:
-  OuterProductTask(const OuterProduct<double>& job, const Task& task, OuterScratch& scratch)
+  OuterProductTask(const OuterProduct& job, const OuterSums& sums, const Task& task,
+                   OuterScratch& scratch)
       : job_(job), task_(task), scratch_(scratch) {
     const Weights& weights = job.weights;
     const bool only_bias = !job.weight_grad && !job.r_grad && !job.s_grad;
     const Range inputs = only_bias ? Range{0, 0} : task.inputs;
-    down_ = {job.dy,     task.outputs,  job.outputs,           job.s,
-             job.s_grad, job.bias_grad, weights.output_stride, job.inputs};
-    across_ = {job.x, inputs, job.inputs, job.r, job.r_grad, nullptr, weights.input_stride, 1};
+    down_ = {job.dy,      task.outputs,   job.outputs,           job.s,
+             sums.s_grad, sums.bias_grad, weights.output_stride, job.inputs};
+    across_ = {job.x, inputs, job.inputs, job.r, sums.r_grad, nullptr, weights.input_stride, 1};
     // Vectors run along the outputs when the inputs are too few to fill them. The bias gradient
     // then comes from a column of ones next to the inputs.
     const bool swapped = inputs.size() < std::min<Index>(kTileRows, task.outputs.size());
@@ -58,6 +59,7 @@ class OuterProductTask {
     Cursor cursor(job_.grouping, task_, task_.groups);
     RowBatch* batches = scratch_.batches;
     Index next_matrix = job_.weights.shared ? 0 : task_.groups.begin;  // the first not yet written
+    next_matrix += job_.adds_to_first;
     take_rows(cursor, batches[0]);
     for (int now = 0; batches[now].count; now ^= 1) {
       take_rows(cursor, batches[now ^ 1]);
@@ -121,6 +123,9 @@ class OuterProductTask {
   }
 
   void add_batch(const RowBatch& batch, const RowBatch& next) {
+    if (batch.count <= kShallowDepth && direct_ && weight_grad_ && !across_.bias_grad &&
+        across_.columns.size() > 0)
+      return add_few_rows(batch);
     const Range down = down_.columns, across = across_.columns;
     const bool packs = down.size() > kTileRows && batch.count > 2;
     const bool copies = packs || across_.rows.column_stride != 1 || (merged_ && across_.scale);
@@ -144,7 +149,8 @@ class OuterProductTask {
             const bool wider = block.end < across.end;
             const RowBatch& rows = wider ? batch : next;
             look_ahead(down_, rows.down, rows.count, chunk_at(down.begin));
-            look_ahead(across_, rows.across, rows.count, block_at(wider ? block.end : across.begin));
+            look_ahead(across_, rows.across, rows.count,
+                       block_at(wider ? block.end : across.begin));
           }
         }
         multiply(batch, chunk, block, packs);
@@ -153,9 +159,50 @@ class OuterProductTask {
     }
   }
 
+  // The time goes into writing the gradient, so it is written row after row.
+  void add_few_rows(const RowBatch& batch) {
+    const auto span_at = [](const Side& side, Index at) {
+      return Range{at, std::min(at + kMaxColumns, side.columns.end)};
+    };
+    for (Range chunk = span_at(down_, down_.columns.begin); chunk.size() > 0;
+         chunk = span_at(down_, chunk.end)) {
+      for (Index k = 0; k < batch.count; ++k) {
+        std::copy_n(read(down_, batch.down[k], batch.group[k], chunk, scratch_.row), chunk.size(),
+                    scratch_.results[k]);
+        if (down_.bias_grad) add_to_bias_grad(batch, k, chunk);
+      }
+      for (Range block = span_at(across_, across_.columns.begin); block.size() > 0;
+           block = span_at(across_, block.end)) {
+        load_block(batch, block, false);
+        float* target = weight_grad_row(chunk.begin, block);
+        const Index stride = down_.weight_grad_stride;
+        const ShallowRows rows{chunk.size(),
+                               scratch_.results[0],
+                               1,
+                               kMaxColumns,
+                               kOnes.values,
+                               {target, kOnes.values, overwrites_ ? kZeros.values : target},
+                               stride,
+                               overwrites_ ? 0 : stride};
+        with_constant<kShallowDepth>(batch.count, [&](auto depth) {
+          shallow_rows<decltype(depth)::value>(rows, scratch_.in_place.rows, block.size());
+        });
+      }
+    }
+  }
+
+  void add_to_bias_grad(const RowBatch& batch, Index k, Range chunk) {
+    const Index stride = down_.rows.column_stride;
+    add_to(down_.bias_grad + batch.group[k] * down_.width + chunk.begin,
+           contiguous(batch.down[k] + chunk.begin * stride, stride, chunk.size(), nullptr,
+                      scratch_.row),
+           chunk.size());
+  }
+
   void look_ahead(const Side& side, const float* const* rows, Index count, Range columns) {
     if (side.rows.column_stride != 1) return;
-    for (Index k = 0; k < count; ++k) scratch_.lookahead.add(rows[k] + columns.begin, columns.size());
+    for (Index k = 0; k < count; ++k)
+      scratch_.lookahead.add(rows[k] + columns.begin, columns.size());
   }
 
   void load_block(const RowBatch& batch, Range block, bool packs) {
@@ -183,15 +230,12 @@ class OuterProductTask {
       for (Index k = 0; k < batch.count; ++k) panels.at(k, chunk.size()) = 1;
 
     if (!side.bias_grad || !first_block) return;
-    double* sums = side.bias_grad + chunk.begin;
-    if (!merged_)
-      return panels.add_column_sums(batch.count, chunk.size(), sums + batch.group[0] * side.width);
-    const Index stride = side.rows.column_stride;
-    for (Index k = 0; k < batch.count; ++k)
-      add_to(sums + batch.group[k] * side.width,
-             contiguous(batch.down[k] + chunk.begin * stride, stride, chunk.size(), nullptr,
-                        scratch_.row),
-             chunk.size());
+    if (merged_) {
+      for (Index k = 0; k < batch.count; ++k) add_to_bias_grad(batch, k, chunk);
+    } else {
+      panels.add_column_sums(batch.count, chunk.size(),
+                             side.bias_grad + batch.group[0] * side.width + chunk.begin);
+    }
   }
 
   float* weight_grad_row(Index column, Range block) const {
@@ -226,11 +270,12 @@ class OuterProductTask {
         if (!weight_grad_) continue;
         float* target = weight_grad_row(column, block);
         upcoming.rows[upcoming.count++] = target;
-        if (direct_) panel.sinks[row] = {target, kOnes.values, overwrites_ ? kZeros.values : target};
+        if (direct_)
+          panel.sinks[row] = {target, kOnes.values, overwrites_ ? kZeros.values : target};
       }
       if (packed) {
-        sweep_packed<ColumnPanels::kStep>(panel, {scratch_.block, batch.count, block.size()}, upcoming,
-                     scratch_.lookahead);
+        sweep_packed<ColumnPanels::kStep>(panel, {scratch_.block, batch.count, block.size()},
+                                          upcoming, scratch_.lookahead);
       } else {
         sweep_in_place(panel, scratch_.in_place);
       }
@@ -253,10 +298,10 @@ class OuterProductTask {
     const float* across_scale =
         across_.scale ? across_.scale + group * across_.width + block.begin : kOnes.values;
     const bool needs_weights = down_.scale_grad || across_.scale_grad;
-    const float* weights = needs_weights ? contiguous(weight_row(column, block),
-                                                      across_.weight_stride, size, nullptr,
-                                                      scratch_.row)
-                                         : kZeros.values;
+    const float* weights = needs_weights
+                               ? contiguous(weight_row(column, block), across_.weight_stride, size,
+                                            nullptr, scratch_.row)
+                               : kZeros.values;
     const bool scatters = across_.weight_grad_stride != 1;
     float* grad = weight_grad_ ? weight_grad_row(column, block) : nullptr;
     float* target = grad && !scatters ? grad : const_cast<float*>(product);
@@ -264,14 +309,15 @@ class OuterProductTask {
     float* across_sums = needs_weights ? scratch_.across_scale_grad : nullptr;
 
     Vector down_sum{};
-    for_each_vector(size, [&](Index at, auto part) __attribute__((always_inline)) {
-      const Vector value = part.get(product + at), weight = part.get(weights + at);
-      const Vector scaled = value * part.get(across_scale + at);
-      part.put(target + at, scaled * down_scale + part.get(addend + at));
-      if (!across_sums) return;
-      down_sum += scaled * weight;
-      store(across_sums + at, load(across_sums + at) + value * down_scale * weight);
-    });
+    for_each_vector(
+        size, [&](Index at, auto part) __attribute__((always_inline)) {
+          const Vector value = part.get(product + at), weight = part.get(weights + at);
+          const Vector scaled = value * part.get(across_scale + at);
+          part.put(target + at, scaled * down_scale + part.get(addend + at));
+          if (!across_sums) return;
+          down_sum += scaled * weight;
+          store(across_sums + at, load(across_sums + at) + value * down_scale * weight);
+        });
     if (down_.scale_grad) down_.scale_grad[down_at] += sum_lanes(down_sum);
     if (!grad || !scatters) return;
     for (Index at = 0; at < size; ++at) {
@@ -280,7 +326,7 @@ class OuterProductTask {
     }
   }
 
-  const OuterProduct<double> job_;
+  const OuterProduct job_;
   const Task& task_;
   OuterScratch& scratch_;
   Side down_, across_;
@@ -290,6 +336,7 @@ class OuterProductTask {
   bool overwrites_ = true;
 };
 
-void outer_product_task(const OuterProduct<double>& job, const Task& task, void* scratch) {
-  OuterProductTask(job, task, *static_cast<OuterScratch*>(scratch)).run();
+void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Task& task,
+                        void* scratch) {
+  OuterProductTask(job, sums, task, *static_cast<OuterScratch*>(scratch)).run();
 }

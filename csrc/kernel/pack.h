@@ -51,7 +51,8 @@ LINSTACK_INLINE void pack_row(const Packed& block, Index k, const float* row) {
 inline void pack_columns(const Packed& block, const float* source, Index stride) {
   const Index depth = block.depth;
   for (Index column = 0; column < block.columns; column += kLanes) {
-    const float* sources[kLanes];  // lanes past the edge repeat the last column and are never stored
+    const float*
+        sources[kLanes];  // lanes past the edge repeat the last column and are never stored
     for (int lane = 0; lane < kLanes; ++lane)
       sources[lane] = source + std::min(column + lane, block.columns - 1) * stride;
     const Index width = block.strip_width(column);

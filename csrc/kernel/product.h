@@ -68,7 +68,8 @@ class ProductTask {
     if (rows == 0) return;
 
     const Range outputs = task_.outputs;
-    const Method method = cheapest_method(job_, rows, outputs.size());
+    const Method method = job_.typical_rows ? cheapest_method(job_, job_.typical_rows, job_.outputs)
+                                            : cheapest_method(job_, rows, outputs.size());
     const Index width = even_block(
         outputs.size(), method == Method::kPacked ? kBlockColumns : kMaxColumns, kTileColumns);
     const Index depth =
@@ -84,16 +85,24 @@ class ProductTask {
     for (WeightBlock block = block_at(matrix, outputs.begin, 0);;) {
       const bool deeper = block.inputs.end < job_.inputs, wider = block.outputs.end < outputs.end;
       const bool more_groups = groups.end < task_.groups.end;
-      const WeightBlock next =
-          deeper        ? block_at(matrix, block.outputs.begin, block.inputs.end)
-          : wider       ? block_at(matrix, block.outputs.end, 0)
-          : more_groups ? block_at(matrix + job_.weights.group_stride, outputs.begin, 0)
-                        : WeightBlock{matrix, {0, 0}, {0, 0}};
+      const WeightBlock next = deeper  ? block_at(matrix, block.outputs.begin, block.inputs.end)
+                               : wider ? block_at(matrix, block.outputs.end, 0)
+                               : more_groups
+                                   ? block_at(matrix + job_.weights.group_stride, outputs.begin, 0)
+                                   : WeightBlock{matrix, {0, 0}, {0, 0}};
       switch (method) {
-        case Method::kPacked: by_packed_tiles(cursor, rows, block, next); break;
-        case Method::kInPlace: by_tiles_in_place(cursor, block); break;
-        case Method::kDots: by_dots(cursor, block); break;
-        case Method::kShallow: by_shallow_loop(cursor, block); break;
+        case Method::kPacked:
+          by_packed_tiles(cursor, rows, block, next);
+          break;
+        case Method::kInPlace:
+          by_tiles_in_place(cursor, block);
+          break;
+        case Method::kDots:
+          by_dots(cursor, block);
+          break;
+        case Method::kShallow:
+          by_shallow_loop(cursor, block);
+          break;
       }
       if (!deeper && !wider) return;
       block = next;
@@ -119,7 +128,8 @@ class ProductTask {
     if (by_columns) {
       pack_columns(packed, corner(block), weights.output_stride);
     } else {
-      for (Index k = 0; k < packed.depth; ++k) pack_row(packed, k, weight_row(block, k, scratch_.row));
+      for (Index k = 0; k < packed.depth; ++k)
+        pack_row(packed, k, weight_row(block, k, scratch_.row));
     }
 
     // Each panel fetches the next panel's rows and its share of the next block of weights.
@@ -132,7 +142,8 @@ class ProductTask {
     for_each_panel(cursor, block, [&](const Panel& panel, const PanelRows& following) {
       lookahead.clear();
       if (job_.x.column_stride == 1)
-        for (int row = 0; row < following.count; ++row) lookahead.add(following.x[row], packed.depth);
+        for (int row = 0; row < following.count; ++row)
+          lookahead.add(following.x[row], packed.depth);
       for (const Index end = std::min(span + share, spans); span < end; ++span)
         lookahead.add(corner(next) + span * span_stride, span_size);
       Upcoming upcoming;
@@ -201,9 +212,11 @@ class ProductTask {
 
   LINSTACK_INLINE Sink sink_for(Index group, float* y, const WeightBlock& block) const {
     const Index at = group * job_.outputs + block.outputs.begin;
-    const bool adds = block.inputs.begin > 0 || (job_.summed && group > 0);
+    const bool adds = job_.adds || block.inputs.begin > 0 || (job_.summed && group > 0);
     return {y, job_.output_scale ? job_.output_scale + at : kOnes.values,
-            adds ? y : job_.bias ? job_.bias + at : kZeros.values};
+            adds        ? y
+            : job_.bias ? job_.bias + at
+                        : kZeros.values};
   }
 
   LINSTACK_INLINE void take_rows(Cursor& cursor, const WeightBlock& block, PanelRows& rows) const {

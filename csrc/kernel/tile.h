@@ -47,7 +47,8 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
                                             Lookahead& lookahead) {
   constexpr Index width = Vectors * kLanes;
   const float* left[Rows];
-  for (int row = 0; row < Rows; ++row) left[row] = Step == 1 ? panel.rows[row] : panel.rows[0] + row;
+  for (int row = 0; row < Rows; ++row)
+    left[row] = Step == 1 ? panel.rows[row] : panel.rows[0] + row;
   const float** line = lookahead.next;
   const float** const last_line = lookahead.end;
 
@@ -76,17 +77,18 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
 // panel x block, into the panel's sinks. `Step` is the panel's; above 1, its rows are interleaved.
 template <int Step>
 void sweep_packed(const Panel& panel, const Packed& block, const Upcoming& upcoming,
-                         Lookahead& lookahead) {
+                  Lookahead& lookahead) {
   const Index whole = block.columns / kTileColumns * kTileColumns, rest = block.columns - whole;
   with_constant<kTileRows>(panel.count, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
     if (whole)
-      packed_tiles<kRows, kTileVectors, Step>(panel, block, {0, whole}, Whole{}, upcoming, lookahead);
+      packed_tiles<kRows, kTileVectors, Step>(panel, block, {0, whole}, Whole{}, upcoming,
+                                              lookahead);
     if (!rest) return;
     with_constant<kTileVectors>(ceil_div(rest, kLanes), [&](auto vectors) {
       packed_tiles<kRows, decltype(vectors)::value, Step>(panel, block, {whole, block.columns},
-                                                    Partial{(rest - 1) % kLanes + 1}, upcoming,
-                                                    lookahead);
+                                                          Partial{(rest - 1) % kLanes + 1},
+                                                          upcoming, lookahead);
     });
   });
 }

@@ -35,14 +35,30 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"expected {name} to be a tensor, got {type(value).__name__}")
 
 
-def check_like_weight(weight: Tensor, **operands: Tensor | None) -> None:
+def check_like_weight(
+    weight: Tensor, x: Tensor, bias: Tensor | None, r: Tensor | None = None, s: Tensor | None = None
+) -> None:
     dtype, device = weight.dtype, weight.device
-    for name, tensor in operands.items():
+    for tensor in (x, bias, r, s):
         if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
+            name = "the input" if tensor is x else "bias" if tensor is bias else "r and s"
             raise OperandError(
                 f"expected {name} to be {dtype} on {device} like the weight, "
                 f"got {tensor.dtype} on {tensor.device}"
             )
+
+
+def check_reduce(reduce: Any) -> None:
+    if reduce not in ("sum", "mean", "logsumexp"):
+        raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
+
+
+def check_stack_dimension_remains(x: Tensor, index: Tensor) -> None:
+    if index.dim() == 0 or (index.dim() < 2 and x.dim() < 3):
+        raise ValueError(
+            f"reduce needs a stack dimension besides the batch, but an input of shape "
+            f"{tuple(x.shape)} and a stack_subset of shape {tuple(index.shape)} leave none"
+        )
 
 
 @untraced
@@ -97,24 +113,35 @@ def check_routed_rows(x: Tensor, index: Tensor) -> None:
 
 
 @untraced
+def check_member_rows(x: Tensor, member: Tensor) -> None:
+    if member.dtype == torch.bool:
+        raise IndexError("expected member to hold integers, got a mask")
+    if member.dim() and member.shape != x.shape[:1]:
+        raise OperandError(
+            f"expected member to be an integer, or of shape ({x.shape[0]},) for an input of shape "
+            f"{tuple(x.shape)}, got {tuple(member.shape)}"
+        )
+
+
+@untraced
 def check_rank_one(
     x: Tensor, weight: Tensor | None, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
 ) -> int:
     """Return the number of members. Without a weight, r and s give the sizes."""
-    check_member_dim(member_dim)
-    check_tensor("the input", x)
-    check_tensor("r", r)
-    check_tensor("s", s)
+    if member_dim != 0:
+        check_member_dim(member_dim)
+    if not (isinstance(x, Tensor) and isinstance(r, Tensor) and isinstance(s, Tensor)):
+        for name, value in (("the input", x), ("r", r), ("s", s)):
+            check_tensor(name, value)
     r_shape, s_shape = r.shape, s.shape
     if len(r_shape) != 2 or r_shape[0] == 0:
         raise _shape_error("r", "(members, inputs) with at least one member", r)
     members, inputs = r_shape
     if len(s_shape) != 2 or s_shape[0] != members:
         raise _shape_error("s", f"({members}, outputs)", s)
-    if weight is not None:
-        if weight.shape != (s_shape[1], inputs):
-            expected = f"({s_shape[1]}, {inputs}) for r {tuple(r_shape)} and s {tuple(s_shape)}"
-            raise _shape_error("weight", expected, weight)
+    if weight is not None and weight.shape != (s_shape[1], inputs):
+        expected = f"({s_shape[1]}, {inputs}) for r {tuple(r_shape)} and s {tuple(s_shape)}"
+        raise _shape_error("weight", expected, weight)
     if bias is not None:
         check_tensor("bias", bias)
         if bias.shape != s_shape:
@@ -129,6 +156,4 @@ def check_rank_one(
 
 def promoted(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` as `dtype` if that loses nothing by torch's rules; otherwise unchanged."""
-    if x.dtype != dtype and torch.promote_types(x.dtype, dtype) == dtype:
-        return x.to(dtype)
-    return x
+    return x.to(dtype) if torch.promote_types(x.dtype, dtype) == dtype else x

@@ -18,21 +18,23 @@ def positions(name: str, index: IndexLike, size: int, device: torch.device) -> T
     if isinstance(index, slice):
         picked = range(size)[index]
         return torch.arange(len(picked), device=device) * picked.step + picked.start
-    if not isinstance(index, Tensor):
-        index = _as_tensor(name, index)
+    index = as_tensor(name, index)
     if index.dtype in _MASKS:
         if index.dim() != 1:
-            raise IndexError(f"expected {name} as a mask of shape ({size},), got {tuple(index.shape)}")
+            raise IndexError(
+                f"expected {name} as a mask of shape ({size},), got {tuple(index.shape)}"
+            )
     elif index.is_floating_point() or index.is_complex():
         raise IndexError(f"expected {name} to hold integers or a mask, got {index.dtype}")
     elif index.dtype != torch.int64:
         index = index.long()
     # Torch's own indexing checks the range, on any device and inside any transform.
-    everything = torch.arange(size, device=device)
+    everything = torch.arange(size, device=index.device)
     try:
-        return everything[index] if index.dim() else everything[index.reshape(1)].squeeze(0)
+        picks = everything[index] if index.dim() else everything[index.reshape(1)].squeeze(0)
     except IndexError as error:
         raise IndexError(f"{name} does not fit the {size} to choose from: {error}") from None
+    return picks.to(device)
 
 
 def broadcast_with_rows(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,13 +45,16 @@ def broadcast_with_rows(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     return x.expand(*index.shape, x.shape[-1]), index
 
 
-def _as_tensor(name: str, index: Any) -> Tensor:
+def as_tensor(name: str, index: Any) -> Tensor:
+    if isinstance(index, Tensor):
+        return index
     if isinstance(index, range):
         index = list(index)
     elif not isinstance(index, (int, list, tuple)) and hasattr(index, "strides"):
         index = index.copy()  # torch refuses a NumPy array with negative strides
     try:
-        tensor = torch.as_tensor(index)
+        tensor = torch.as_tensor(index, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise IndexError(f"expected {name} to hold integers or a mask, got {index!r}") from error
-    return tensor if tensor.numel() else tensor.long()  # torch reads [] as floats
+    is_empty = tensor.is_floating_point() and not tensor.numel()  # torch reads [] as floats
+    return tensor.long() if is_empty else tensor

@@ -43,13 +43,15 @@ def needs_plain_torch(*tensors: Tensor | None) -> bool:
         return True
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _ORDINARY_TYPES
-            or not _has_storage(tensor)
-            or tensor.is_neg()
-            or tensor._is_zerotensor()
+            type(tensor) not in _ORDINARY_TYPES or not _has_storage(tensor) or tensor.is_neg()
         ):
             return True
     return False
+
+
+def is_lazy_zero(gradient: Tensor) -> bool:
+    """Whether autograd has passed zeros that have no memory."""
+    return gradient._is_zerotensor()
 
 
 def _any_mode_but_default_device() -> bool:
@@ -95,18 +97,23 @@ def is_plain_linear(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but multiply by its weight."""
     return (
         type(module) is nn.Linear
-        and "forward" not in module.__dict__
         and parameter(module, "bias") is None
-        and not (
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or module_globals._global_forward_hooks
-            or module_globals._global_forward_pre_hooks
-            or module_globals._global_backward_hooks
-            or module_globals._global_backward_pre_hooks
-        )
+        and runs_only_forward(module)
+    )
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether calling `module` runs the `forward` of its class, and no hook."""
+    return not (
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
     )
 
 

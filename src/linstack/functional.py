@@ -1,12 +1,14 @@
 """The layers as functions of their parameters."""
 
+import math
+
 from torch import Tensor
 
-from . import _checks, _indices, _members
+from . import _checks, _indices, _rows
 from ._autocast import cast_like_linear
-from ._groups import Groups
 from ._ops.linear import grouped_linear
-from ._torch_internals import any_autocast_enabled
+from ._ops.reduction import reduced_linear
+from ._torch_internals import any_autocast_enabled, is_watched
 
 __all__ = ["batch_linear", "stacked_linear"]
 
@@ -18,6 +20,7 @@ def stacked_linear(
     *,
     output_subset: _indices.IndexLike | None = None,
     stack_subset: _indices.IndexLike | None = None,
+    reduce: str | None = None,
 ) -> Tensor:
     """Apply one linear map to each stack: `y[..., k, :] = x[..., k, :] @ weight[k].T + bias[k]`.
 
@@ -28,33 +31,80 @@ def stacked_linear(
         output_subset: The outputs to compute, as a 1-D index or mask.
         stack_subset: The stack of each row of `x`. Its shape is broadcast with `x.shape[:-1]`:
             (K,) picks the same stacks for the whole batch, and (N, K) picks them for each row.
+        reduce: "sum", "mean" or "logsumexp" over dim -2 of the result, which is never stored whole.
 
     Returns:
-        (..., S, O), or the broadcast shape followed by O.
+        (..., S, O), or the broadcast shape followed by O. With `reduce`, less its dim -2.
 
     Example:
         >>> stacked_linear(torch.randn(8, 3, 4), torch.randn(3, 5, 4)).shape
         torch.Size([8, 3, 5])
+        >>> stacked_linear(torch.randn(8, 3, 4), torch.randn(5, 4), reduce="logsumexp").shape
+        torch.Size([8, 5])
     """
     stacks = _checks.check_stacked(x, weight, bias, stack_subset is not None)
     if output_subset is not None:
         weight, bias = _select_outputs(weight, bias, output_subset)
     if any_autocast_enabled():
         x, weight, bias = cast_like_linear(x, weight, bias)
-    _checks.check_like_weight(weight, input=x, bias=bias)
-    if bias is not None and bias.dim() == 1:
-        bias = bias.expand(stacks or 1, -1)
-
-    if stacks is None:
-        rows, groups = _members.rows_by_member(x, 1, 0)
-    elif stack_subset is None:
-        rows, groups = _members.as_stacked(x), Groups(stacks)
-    else:
+    _checks.check_like_weight(weight, x, bias)
+    index = None
+    if stacks is not None and stack_subset is not None:
         index = _indices.positions("stack_subset", stack_subset, stacks, weight.device)
         _checks.check_routed_rows(x, index)
+        if reduce is not None:
+            _checks.check_stack_dimension_remains(x, index)
         x, index = _indices.broadcast_with_rows(x, index)
-        rows, groups = x.unsqueeze(0).flatten(0, -2), Groups(stacks, index=index.flatten())
-    return _members.shaped_like(grouped_linear(rows, weight, None, None, bias, groups), x)
+    if reduce is None:
+        return _each_stack(x, weight, bias, stacks, index)
+    _checks.check_reduce(reduce)
+    return _reduced(x, weight, bias, stacks, index, reduce)
+
+
+def _each_stack(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stacks: int | None, index: Tensor | None
+) -> Tensor:
+    if bias is not None and bias.dim() == 1:
+        bias = bias.expand(stacks or 1, -1)
+    if stacks is None:
+        rows, groups = _rows.rows_by_member(x, 1, 0)
+    else:
+        rows, groups = _rows.rows_by_stack(x, stacks, index)
+    return _rows.shaped_like(grouped_linear(rows, weight, None, None, bias, groups), x)
+
+
+def _reduced(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stacks: int | None,
+    index: Tensor | None,
+    reduce: str,
+) -> Tensor:
+    if stacks is not None and index is None:
+        x = x.expand(*x.shape[:-2], stacks, -1)
+    terms, logsumexp = x.shape[-2], reduce == "logsumexp"
+    if weight.dim() == 2 and index is None and not logsumexp:
+        # One linear map commutes with a sum: reduce first, and multiply once.
+        fold = Tensor.sum if reduce == "sum" else Tensor.mean
+        if bias is not None:
+            bias = fold(bias.expand(terms, -1), 0, dtype=x.dtype)
+        return _each_stack(fold(x, -2, True, dtype=x.dtype), weight, bias, None, None).squeeze(-2)
+
+    shared_bias = None
+    if bias is not None and bias.dim() == 1:
+        bias, shared_bias = (None, bias) if logsumexp else (bias.expand(stacks or 1, -1), None)
+    rows, groups = _rows.rows_by_stack(x, stacks or terms, index)
+    shape = math.prod(list(x.shape[:-2])), terms
+    y = reduced_linear(rows, weight, bias, groups, shape, logsumexp)
+    # Each branch makes a new tensor, so the caller may change it in place.
+    if shared_bias is not None:
+        y = y + shared_bias
+    elif reduce == "mean":
+        y = y / terms
+    elif y.requires_grad and y.dtype == x.dtype and not is_watched():
+        y = y.clone()
+    return y.to(x.dtype).view(*x.shape[:-2], weight.shape[-2])
 
 
 def _select_outputs(
@@ -65,7 +115,9 @@ def _select_outputs(
         raise NotImplementedError(
             f"expected output_subset to have one dimension, got shape {tuple(outputs.shape)}"
         )
-    return weight.index_select(-2, outputs), None if bias is None else bias.index_select(-1, outputs)
+    return weight.index_select(-2, outputs), None if bias is None else bias.index_select(
+        -1, outputs
+    )
 
 
 def batch_linear(
@@ -75,6 +127,7 @@ def batch_linear(
     s: Tensor,
     bias: Tensor | None = None,
     *,
+    member: _indices.IndexLike | None = None,
     member_dim: int = 0,
 ) -> Tensor:
     """Apply a rank-1 ensemble: member m computes `((x * r[m]) @ weight.T) * s[m] + bias[m]`.
@@ -85,6 +138,7 @@ def batch_linear(
         r: (M, I).
         s: (M, O).
         bias: (M, O).
+        member: The member for all rows, or (N,) with one for each, in place of the rule above.
         member_dim: With -2, `x` is (..., M, I), or (..., 1, I) to give all members the same input.
 
     Returns:
@@ -96,12 +150,15 @@ def batch_linear(
         torch.Size([6, 5])
     """
     if getattr(x, "is_nested", False) and member_dim == 0:
-        return _members.on_nested(lambda padded: batch_linear(padded, weight, r, s, bias), x)
+        return _rows.on_nested(
+            lambda padded: batch_linear(padded, weight, r, s, bias, member=member), x
+        )
     _checks.check_tensor("weight", weight)
     members = _checks.check_rank_one(x, weight, r, s, bias, member_dim)
-    x = _checks.promoted(x, weight.dtype)
+    if x.dtype != weight.dtype:
+        x = _checks.promoted(x, weight.dtype)
     if any_autocast_enabled():
         x, weight, r, s, bias = cast_like_linear(x, weight, r, s, bias)
-    _checks.check_like_weight(weight, input=x, r=r, s=s, bias=bias)
-    rows, groups = _members.rows_by_member(x, members, member_dim)
-    return _members.shaped_like(grouped_linear(rows, weight, r, s, bias, groups), x)
+    _checks.check_like_weight(weight, x, bias, r, s)
+    rows, groups = _rows.rows_by_member(x, members, member_dim, member)
+    return _rows.shaped_like(grouped_linear(rows, weight, r, s, bias, groups), x)

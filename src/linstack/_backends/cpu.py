@@ -1,6 +1,7 @@
 """The C++ kernel as a `Kernel`: float32, on torch's own threads."""
 
 import ctypes
+import importlib
 import os
 from types import ModuleType
 from typing import Any
@@ -12,13 +13,16 @@ from .._groups import Groups
 
 INSTRUCTION_SET: str | None = None
 WHY_UNUSABLE = ""
-_native: Any = None
-_isa = 0
+# The extension's own functions, with no Python in between.
+product: Any = None
+outer_product: Any = None
+reduce: Any = None
+reduce_backward: Any = None
 
 
 def attach(native: ModuleType, instruction_set: str | None) -> None:
     """Run on this build of the extension, with the named instruction set or else the widest."""
-    global INSTRUCTION_SET, _native, _isa
+    global INSTRUCTION_SET, product, outer_product, reduce, reduce_backward
     usable = native.instruction_sets()
     if instruction_set and instruction_set not in usable:
         raise ValueError(f"expected LINSTACK_ISA to be one of {usable}, got {instruction_set!r}")
@@ -29,54 +33,21 @@ def attach(native: ModuleType, instruction_set: str | None) -> None:
         ctypes.cast(function, ctypes.c_void_p).value
         for function in (library.torch_parallel_for, library.torch_get_num_threads)
     ]
-    native.attach_torch(*addresses, torch.float32, torch.int64)
-    INSTRUCTION_SET = instruction_set or usable[0]
-    _native, _isa = native, usable.index(INSTRUCTION_SET)
+    chosen = instruction_set or usable[0]
+    native.attach_torch(*addresses, torch.float32, torch.int64, usable.index(chosen))
+    INSTRUCTION_SET = chosen
+    product, outer_product = native.product, native.outer_product
+    reduce, reduce_backward = native.reduce, native.reduce_backward
 
 
 try:
-    from .. import _native as _built
-
-    attach(_built, os.environ.get("LINSTACK_ISA"))
+    attach(importlib.import_module("linstack._native"), os.environ.get("LINSTACK_ISA"))
 except (ImportError, OSError, AttributeError) as error:
     WHY_UNUSABLE = f"its extension was not built or cannot run here ({error})"
 
 
-def _dense(vectors: Tensor | None) -> Tensor | None:
-    """A row for each group is small enough to copy in the rare case that it is strided."""
-    return vectors if vectors is None else vectors.contiguous()
-
-
-def product(
-    groups: Groups,
-    x: Tensor,
-    weight: Tensor,
-    transposed: bool,
-    input_scale: Tensor | None,
-    output_scale: Tensor | None,
-    bias: Tensor | None,
-    y: Tensor | None,
-    against: Tensor | None,
-    folded: Tensor | None,
-) -> None:
-    vectors = _dense(input_scale), _dense(output_scale), _dense(bias)
-    _native.product(_isa, groups, x, weight, transposed, *vectors, y, against, folded)
-
-
-def outer_product(
-    groups: Groups,
-    x: Tensor,
-    dy: Tensor,
-    weight: Tensor,
-    r: Tensor | None,
-    s: Tensor | None,
-    weight_grad: Tensor | None,
-    r_grad: Tensor | None,
-    s_grad: Tensor | None,
-    bias_grad: Tensor | None,
-) -> None:
-    gradients = weight_grad, r_grad, s_grad, bias_grad
-    _native.outer_product(_isa, groups, x, dy, weight, _dense(r), _dense(s), *gradients)
+def prepare(groups: Groups) -> Groups:
+    return groups  # the kernel's counting sort is cheaper than keeping its result
 
 
 def sums_scale_gradients_from_rows(groups: Groups, dy: Tensor, weight: Tensor) -> bool:

@@ -7,7 +7,44 @@ from torch import Tensor
 from .._groups import Groups
 
 
-class Kernel(Protocol):
+class Reducer(Protocol):
+    """Folds z[g] = x[g] @ weight[g].T + bias[g] by sum or by logsumexp.
+
+    Row n of the result folds row n of every stack or, of routed rows, the n-th equal share. The
+    result is contiguous and at least float32. No operand is empty.
+    """
+
+    def prepare(self, groups: Groups) -> Groups:
+        """`groups`, with whatever of its routed rows the forward and backward pass can share."""
+
+    def reduce(
+        self,
+        groups: Groups,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        logsumexp: bool,
+        y: Tensor,
+    ) -> None:
+        """Fill y."""
+
+    def reduce_backward(
+        self,
+        groups: Groups,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        logsumexp: bool,
+        y: Tensor,
+        dy: Tensor,
+        x_grad: Tensor | None,
+        weight_grad: Tensor | None,
+        bias_grad: Tensor | None,
+    ) -> None:
+        """Fill the gradients that are given, which are contiguous."""
+
+
+class Kernel(Reducer, Protocol):
     """Primitives over the rows of each group g. Any operand may have any strides."""
 
     def product(

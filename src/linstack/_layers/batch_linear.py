@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _members
+from .. import _checks, _rows
+from .._indices import IndexLike
 from .._ops import reference
 from .._torch_internals import NeverBypassed, child, is_plain_linear, parameter
 from ..functional import batch_linear
@@ -121,28 +122,29 @@ class BatchLinear(NeverBypassed):
             bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
             nn.init.uniform_(self.bias, -bound, bound)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, *, member: IndexLike | None = None) -> Tensor:
         """See `functional.batch_linear` for the shapes, and for which member gets which row."""
         linear = child(self, "linear")
         if not is_plain_linear(linear):
-            return self._forward_through_child(inputs)
+            return self._forward_through_child(inputs, member)
         return batch_linear(
             inputs,
             parameter(linear, "weight"),
             parameter(self, "r_group"),
             parameter(self, "s_group"),
             parameter(self, "bias"),
+            member=member,
             member_dim=self.member_dim,
         )
 
-    def _forward_through_child(self, x: Tensor) -> Tensor:
+    def _forward_through_child(self, x: Tensor, member: IndexLike | None) -> Tensor:
         """Call `linear`, so that its hooks, pruning, quantization or replacement take effect."""
         if getattr(x, "is_nested", False) and self.member_dim == 0:
-            return _members.on_nested(self._forward_through_child, x)
+            return _rows.on_nested(lambda rows: self._forward_through_child(rows, member), x)
         r, s, bias = self.r_group, self.s_group, self.bias
         members = _checks.check_rank_one(x, None, r, s, bias, self.member_dim)
-        rows, groups = _members.rows_by_member(x, members, self.member_dim)
-        return _members.shaped_like(reference.around(self.linear, rows, r, s, bias, groups), x)
+        rows, groups = _rows.rows_by_member(x, members, self.member_dim, member)
+        return _rows.shaped_like(reference.around(self.linear, rows, r, s, bias, groups), x)
 
     def extra_repr(self) -> str:
         text = (

@@ -51,7 +51,9 @@ class StackedLinearLayer(nn.Module):
         self.in_features = check_count("in_features", in_features, 0)
         self.out_features = check_count("out_features", out_features, 0)
         shape = (self.n_stacks, self.out_features)
-        self.weight = nn.Parameter(torch.empty(*shape, self.in_features, device=device, dtype=dtype))
+        self.weight = nn.Parameter(
+            torch.empty(*shape, self.in_features, device=device, dtype=dtype)
+        )
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if bias else None
         )
@@ -75,7 +77,8 @@ class StackedLinearLayer(nn.Module):
             if kind != kinds[0]:
                 raise ValueError(f"expected layers like {kinds[0]}, got {kind} at {position}")
         first = linears[0]
-        layer = cls(len(linears), **kinds[0] | {"device": "meta"})
+        kinds[0]["device"] = "meta"
+        layer = cls(len(linears), **kinds[0])
         for name in ("weight", "bias") if first.bias is not None else ("weight",):
             sources = [getattr(linear, name) for linear in linears]
             stacked = torch.stack([source.detach() for source in sources])
@@ -94,10 +97,12 @@ class StackedLinearLayer(nn.Module):
         x: Tensor,
         output_subset: IndexLike | None = None,
         stack_subset: IndexLike | None = None,
+        *,
+        reduce: str | None = None,
     ) -> Tensor:
         """(..., n_stacks or 1, in_features) to (..., n_stacks, out_features).
 
-        See `functional.stacked_linear` for the subsets.
+        See `functional.stacked_linear` for the subsets and for `reduce`.
         """
         return stacked_linear(
             x,
@@ -105,6 +110,7 @@ class StackedLinearLayer(nn.Module):
             parameter(self, "bias"),
             output_subset=output_subset,
             stack_subset=stack_subset,
+            reduce=reduce,
         )
 
     def extra_repr(self) -> str:

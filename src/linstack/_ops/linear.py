@@ -1,30 +1,37 @@
 """The one operation behind both layers: its dispatch, and its gradients over kernel primitives."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import aten, cpu
+from .._backends import aten
 from .._backends.kernel import Kernel
 from .._groups import Groups
-from .._torch_internals import bare_apply, needs_plain_torch
-from . import reference
+from .._torch_internals import bare_apply
+from . import reference, replay
 from .selection import backend_for
 
 
 def grouped_linear(
-    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    groups: Groups,
 ) -> Tensor:
     """`reference.linear` on the best backend. r and s come together, and with a 2-D weight."""
-    backend = "reference" if needs_plain_torch(x, weight, r, s, bias) else backend_for(x)
-    if backend == "reference":
-        return reference.linear(x, weight, r, s, bias, groups)
-    if backend == "aten":
-        return aten.linear(x, weight, r, s, bias, groups)
+    op = "routed" if groups.index is not None else "dense" if r is None else "rank-1"
+    backend = backend_for(op, x, weight, r, s, bias)
+    if backend is reference or backend is aten:
+        return backend.linear(x, weight, r, s, bias, groups)
+    if groups.index is not None:
+        groups = backend.prepare(groups)
     if torch.is_grad_enabled():
-        return _apply(x, weight, r, s, bias, groups, cpu)
-    return _forward(x, weight, r, s, bias, groups, cpu)
+        return _apply(x, weight, r, s, bias, groups, backend)
+    return _forward(x, weight, r, s, bias, groups, backend)
 
 
 def _forward(
@@ -69,21 +76,25 @@ class _KernelLinear(torch.autograd.Function):
         ctx.save_for_backward(
             x if for_weight or for_scales else None, weight if for_x or for_scales else None, r, s
         )
-        ctx.call = groups, kernel, x.shape, x.stride(), weight.shape
+        ctx.call = groups, kernel, x.shape, x.stride(), weight.shape, weight.stride()
         return _forward(x, weight, r, s, bias, groups, kernel)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, r, s = ctx.saved_tensors
-        groups, kernel, x_shape, x_strides, weight_shape = ctx.call
+        groups, kernel, x_shape, x_strides, weight_shape, weight_strides = ctx.call
         # Stand-ins that carry a shape; no gradient that is asked for depends on their values.
         if x is None:
             x = torch.zeros((), dtype=dy.dtype, device=dy.device).expand(x_shape)
         if weight is None:
             weight = torch.zeros((), dtype=dy.dtype, device=dy.device).expand(weight_shape)
         needed = ctx.needs_input_grad[:5]
-        if torch.is_grad_enabled() or needs_plain_torch(dy):
-            return *_differentiable_gradients(dy, x, weight, r, s, groups, needed), None, None
+        if replay.is_needed(dy):
+            bias = None
+            if needed[4]:
+                bias = x.new_zeros(groups.size, weight_shape[-2], requires_grad=True)
+            linear = functools.partial(aten.linear, groups=groups)
+            return *replay.gradients(linear, (x, weight, r, s, bias), needed, dy), None, None
 
         for_x, for_weight, for_r, for_s, for_bias = needed
         dx = None
@@ -92,7 +103,11 @@ class _KernelLinear(torch.autograd.Function):
         elif for_x:  # in the order of x, which spares autograd a copy
             dx = _empty_stacked(dy, *x_shape, stack_major=x_strides[0] < x_strides[1])  # type: ignore[misc]
         outputs, inputs = weight_shape[-2:]
-        dweight = dy.new_empty(*weight_shape) if for_weight else None
+        dweight = None
+        if for_weight and r is None and weight_strides[-2] < weight_strides[-1]:  # likewise
+            dweight = dy.new_empty(*weight_shape[:-2], inputs, outputs).mT
+        elif for_weight:
+            dweight = dy.new_empty(*weight_shape)
         dr = dy.new_empty(groups.size, inputs) if for_r else None
         ds = dy.new_empty(groups.size, outputs) if for_s else None
         dbias = dy.new_empty(groups.size, outputs) if for_bias else None
@@ -132,27 +147,8 @@ def _fill_gradients(
         if ds is not None:
             kernel.product(groups, x, weight, False, r, None, None, None, dy, ds)
         dr = ds = None
+    if dweight is not None and not dweight.is_contiguous():  # its transpose is x.T @ dy
+        kernel.outer_product(groups, dy, x, weight.mT, None, None, dweight.mT, None, None, None)
+        dweight = None
     if dweight is not None or dr is not None or ds is not None or dbias is not None:
         kernel.outer_product(groups, x, dy, weight, r, s, dweight, dr, ds, dbias)
-
-
-def _differentiable_gradients(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    r: Tensor | None,
-    s: Tensor | None,
-    groups: Groups,
-    needed: tuple[bool, ...],
-) -> list[Tensor | None]:
-    """The same gradients from autograd, for double backward and for a batched dy."""
-    create_graph = torch.is_grad_enabled()
-    bias = torch.zeros(groups.size, weight.shape[-2], dtype=x.dtype, device=x.device)
-    with torch.enable_grad():
-        # Views keep apart operands that are one tensor, or that were computed from each other.
-        operands: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, r, s)]
-        operands.append(bias.requires_grad_() if needed[4] else None)
-        y = aten.linear(*operands, groups)  # type: ignore[call-arg]
-    wanted = [operand for operand, need in zip(operands, needed, strict=True) if need]
-    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
-    return [next(gradients) if need else None for need in needed]

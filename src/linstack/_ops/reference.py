@@ -3,6 +3,7 @@
 Nothing here branches on the size of the batch or on the values of an index.
 """
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor
@@ -12,7 +13,12 @@ from .._groups import Groups
 
 
 def linear(
-    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    groups: Groups,
 ) -> Tensor:
     """y[g] = ((x[g] * r[g]) @ weight[g].T) * s[g] + bias[g], where a 2-D weight serves every g."""
 
@@ -24,6 +30,27 @@ def linear(
         return (rows.unsqueeze(1) @ weight[groups.of_rows(rows)].mT).squeeze(1)
 
     return around(multiply, x, r, s, bias, groups)
+
+
+def reduced(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    groups: Groups,
+    shape: tuple[int, int],
+    logsumexp: bool,
+) -> Tensor:
+    """Fold the rows of `linear`, of which there are `shape` = (results, terms of each result)."""
+    return fold(linear(x, weight, None, None, bias, groups), shape, logsumexp)
+
+
+def fold(z: Tensor, shape: tuple[int, int], logsumexp: bool) -> Tensor:
+    z = z if z.dim() == 3 else z.unflatten(0, shape)
+    if not logsumexp:
+        return z.sum(1)
+    # Where every term is -inf, torch's own gradient is NaN. Here it is zero.
+    masked = (z == -math.inf).all(1)
+    return z.masked_fill(masked.unsqueeze(1), 0).logsumexp(1).masked_fill(masked, -math.inf)
 
 
 def around(

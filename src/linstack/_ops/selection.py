@@ -3,11 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import cpu
+from .._backends import aten, cpu
+from .._torch_internals import needs_plain_torch
+from . import reference
 
 _NAMES = ("auto", "reference", "aten", "cpu")
 
@@ -55,14 +58,18 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
-def backend_for(x: Tensor) -> str:
-    """The name of the backend that is to run a call on `x`."""
+def backend_for(op: str, x: Tensor, *parameters: Tensor | None) -> Any:
+    """The module that is to run a call. `op` is "dense", "rank-1", "routed" or "reduce"."""
+    if needs_plain_torch(x, *parameters):
+        return reference
     name = _forced.name
     fits_cpu = x.is_cpu and x.dtype is torch.float32
     if name == "auto":
-        return "cpu" if fits_cpu and cpu.INSTRUCTION_SET else "aten"
-    if name == "cpu" and not fits_cpu:
+        return cpu if fits_cpu and cpu.INSTRUCTION_SET else aten
+    if name != "cpu":
+        return aten if name == "aten" else reference
+    if not fits_cpu:
         raise RuntimeError(
             f"the cpu backend expects torch.float32 on cpu, got {x.dtype} on {x.device}"
         )
-    return name
+    return cpu

@@ -1,4 +1,4 @@
-"""Which member of a rank-1 ensemble gets which rows of a batch."""
+"""Which stack or member gets which rows of a batch."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from . import _checks, _indices
 from ._groups import Groups
 
 
-def rows_by_member(x: Tensor, members: int, member_dim: int) -> tuple[Tensor, Groups]:
+def rows_by_member(
+    x: Tensor, members: int, member_dim: int, member: _indices.IndexLike | None = None
+) -> tuple[Tensor, Groups]:
     """`x` in one of the layouts of `Groups`."""
+    if member is not None:
+        return _rows_of_chosen_members(x, members, member_dim, member)
     if member_dim:
-        return as_stacked(x), Groups(members)
+        return _as_stacked(x), Groups(members)
     shape = x.shape
     run = shape[0] // members
     run = run + 1 // (run + 1)  # max(run, 1) with no branch for a trace to freeze
@@ -22,7 +27,27 @@ def rows_by_member(x: Tensor, members: int, member_dim: int) -> tuple[Tensor, Gr
     return x.flatten(0, -2), Groups(members, run * math.prod(list(shape[1:-1])))
 
 
-def as_stacked(x: Tensor) -> Tensor:
+def _rows_of_chosen_members(
+    x: Tensor, members: int, member_dim: int, member: _indices.IndexLike
+) -> tuple[Tensor, Groups]:
+    """`x` as routed rows, for one member or one for each entry of dim 0."""
+    if member_dim:
+        raise ValueError(f"member needs member_dim=0, got member_dim={member_dim}")
+    member = _indices.as_tensor("member", member)
+    _checks.check_member_rows(x, member)
+    index = _indices.positions("member", member, members, x.device)
+    index = index[(slice(None), *[None] * (x.dim() - 2))] if index.dim() else index
+    return x.flatten(0, -2), Groups(members, index=index.expand(x.shape[:-1]).flatten())
+
+
+def rows_by_stack(x: Tensor, stacks: int, index: Tensor | None) -> tuple[Tensor, Groups]:
+    """`x` as stacked rows or, with an index for each of its rows, as routed ones."""
+    if index is None:
+        return _as_stacked(x), Groups(stacks)
+    return x.unsqueeze(0).flatten(0, -2), Groups(stacks, index=index.flatten())
+
+
+def _as_stacked(x: Tensor) -> Tensor:
     """(..., S, I) as (rows, S, I)."""
     rank = x.dim()
     return x if rank == 3 else x.unsqueeze(0) if rank == 2 else x.flatten(0, -3)

@@ -1,13 +1,10 @@
-"""The fastest arrangement of torch's own operators, for any device and dtype.
-
-These are differentiable as they stand, so autograd supplies the backward pass.
-"""
+"""The grouped linear map. It is differentiable as it stands, so autograd supplies the rest."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._groups import Groups
+from ..._groups import Groups
 
 # Up to this many elements, gathering a weight for each row beats sorting the rows.
 _GATHER_LIMIT_CPU = 1 << 19
@@ -15,7 +12,12 @@ _GATHER_LIMIT_ACCELERATOR = 1 << 23
 
 
 def linear(
-    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    groups: Groups,
 ) -> Tensor:
     if groups.index is not None:
         return _routed(x, weight, r, s, bias, groups.index)
@@ -47,7 +49,12 @@ def _scale_rows(
 
 
 def _blocked(
-    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, groups: Groups
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    groups: Groups,
 ) -> Tensor:
     members, run = groups.size, groups.run
     rows, inputs = x.shape
@@ -71,7 +78,12 @@ def _blocked(
 
 
 def _routed(
-    x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None, index: Tensor
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    index: Tensor,
 ) -> Tensor:
     if weight.dim() == 2:
         r, s, bias = (p if p is None else p.index_select(0, index) for p in (r, s, bias))

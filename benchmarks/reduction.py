@@ -1,0 +1,90 @@
+"""A linear map followed by a reduction over its stacks."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from linstack.functional import stacked_linear
+
+from .candidate import OURS, Candidate, Case, Shape, Table, Target
+from .peers import original_stacked
+
+
+def build(shape: Shape, like: dict[str, Any], shared: bool, reduce: str) -> Case:
+    rows, stacks, inputs, outputs = shape
+    if shared:
+        layer = nn.Linear(inputs, outputs, **like)
+    else:
+        layer = original_stacked()(stacks, inputs, outputs, **like)
+    parameters = [layer.weight, layer.bias]
+    x = torch.randn(rows, stacks, inputs, **like)
+    fold = getattr(torch, reduce)
+
+    def ours(x: Tensor) -> Tensor:
+        return stacked_linear(x, *parameters, reduce=reduce)
+
+    def exact(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        equation = "nsi,oi->nso" if shared else "nsi,soi->nso"
+        return fold(torch.einsum(equation, x, weight.double()) + bias.double(), 1)
+
+    def expected(x: Tensor) -> Tensor:
+        parts = zip(layer.weight.split(1000, -2), layer.bias.split(1000, -1), strict=True)
+        return torch.cat([checkpoint(exact, x, *part, use_reentrant=False) for part in parts], 1)
+
+    builders = {
+        OURS: lambda: Candidate(ours, x, parameters),
+        f"{OURS} aten": lambda: Candidate(ours, x, parameters, "aten"),
+        "eager": lambda: Candidate(lambda x: fold(layer(x), 1), x, parameters),
+    }
+    multiplies_once = shared and reduce != "logsumexp"
+    return Case(
+        builders, expected, 2.0 * rows * (1 if multiplies_once else stacks) * inputs * outputs
+    )
+
+
+_SHAPES = [(128, 32, 128, 2000), (128, 128, 128, 2000), (128, 32, 128, 37000)]
+_TENTH = Target("eager", "memory", 10)
+_ON_GPU = [Target("eager", "train", 2), Target("eager compiled", "train", 1)]
+
+
+def _table(
+    name: str, shared: bool, reduce: str, shapes: list[Shape] = _SHAPES, **options: Any
+) -> Table:
+    builder = functools.partial(build, shared=shared, reduce=reduce)
+    return Table(
+        name, "rows, S, I, O", shapes, builder, ["eager", "eager compiled"], ["eager"], **options
+    )
+
+
+SHARED = _table(
+    "logsumexp-shared",
+    True,
+    "logsumexp",
+    targets=[
+        Target("eager", "forward", 2.5),
+        Target("eager", "train", 1.7),
+        Target("eager compiled", "train", 1.3),
+        _TENTH,
+    ],
+    gpu_targets=[*_ON_GPU, _TENTH],
+)
+PER_STACK = _table(
+    "logsumexp-per-stack",
+    False,
+    "logsumexp",
+    targets=[Target("eager", "forward", 1.8), Target("eager", "train", 1.3)],
+    gpu_targets=_ON_GPU,
+)
+MEAN_SHARED = _table(
+    "mean-shared",
+    True,
+    "mean",
+    _SHAPES[::2],
+    targets=[Target("eager", "forward", 10), Target("eager", "train", 10)],
+)
+SUM_PER_STACK = _table(
+    "sum-per-stack", False, "sum", [_SHAPES[0], (1024, 64, 64, 1), (256, 10, 256, 256)]
+)

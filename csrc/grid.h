@@ -1,0 +1,82 @@
+// Ways of cutting a job into tasks, and the search for the cheapest.
+#pragma once
+
+#include <array>
+#include <limits>
+
+#include "problem.h"
+#include "threads.h"
+
+namespace linstack {
+
+constexpr double kTaskCost = 600;  // cycles to start a task
+
+enum Axis { kGroups, kRows, kOutputs, kInputs, kAxes };
+using Cuts = std::array<Index, kAxes>;
+
+// The size of a job, or of its average task.
+struct Extent {
+  double groups, rows, outputs, inputs;  // rows of each group
+};
+
+struct Grid {
+  Cuts sizes, granules;
+  Cuts cuts{1, 1, 1, 1};
+  Index threads = 1;
+
+  Index tasks() const { return cuts[kGroups] * cuts[kRows] * cuts[kOutputs] * cuts[kInputs]; }
+
+  Extent task_extent() const {
+    const auto share = [&](Axis axis) { return static_cast<double>(sizes[axis]) / cuts[axis]; };
+    return {share(kGroups), share(kRows), share(kOutputs), share(kInputs)};
+  }
+
+  Cuts position(Index task) const {
+    Cuts at;
+    for (int axis = kAxes - 1; axis >= 0; task /= cuts[axis--]) at[axis] = task % cuts[axis];
+    return at;
+  }
+
+  Task task_at(const Cuts& at) const {
+    const auto range = [&](Axis axis) {
+      return piece(sizes[axis], at[axis], cuts[axis], granules[axis]);
+    };
+    return {range(kGroups), at[kRows], cuts[kRows], range(kOutputs), range(kInputs)};
+  }
+};
+
+// Doubles the cuts along whichever axis is cheapest, and keeps the grid that should finish first.
+template <class Cost>
+Grid plan(Grid grid, const std::array<bool, kAxes>& may_cut, Cost task_cost) {
+  grid.threads = threads_for(task_cost(grid));
+  if (grid.threads == 1) return grid;
+  const auto duration = [&](const Grid& candidate) {
+    // At the end some threads wait for the last task: for longer if the tasks do not divide evenly.
+    const Index tasks = candidate.tasks();
+    const bool even =
+        tasks % grid.threads == 0 && candidate.sizes[kGroups] % candidate.cuts[kGroups] == 0;
+    const double rounds = std::max(1., static_cast<double>(tasks) / grid.threads);
+    return (rounds + (even ? 0.2 : 0.6)) * (task_cost(candidate) + kTaskCost);
+  };
+  Grid best = grid;
+  double best_duration = duration(best);
+  while (grid.tasks() < 16 * grid.threads) {
+    Grid finer = grid;
+    double finer_duration = std::numeric_limits<double>::infinity();
+    for (int axis = 0; axis < kAxes; ++axis) {
+      Grid candidate = grid;
+      candidate.cuts[axis] =
+          std::min(2 * grid.cuts[axis], ceil_div(grid.sizes[axis], grid.granules[axis]));
+      if (!may_cut[axis] || candidate.cuts[axis] <= grid.cuts[axis]) continue;
+      const double candidate_duration = duration(candidate);
+      if (candidate_duration < finer_duration)
+        finer = candidate, finer_duration = candidate_duration;
+    }
+    if (finer.tasks() == grid.tasks()) break;
+    grid = finer;
+    if (finer_duration < best_duration) best = finer, best_duration = finer_duration;
+  }
+  return best;
+}
+
+}  // namespace linstack

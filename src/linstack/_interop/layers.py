@@ -1,0 +1,54 @@
+"""Faster `forward` methods for other packages' layers.
+
+Each handles the calls on which linstack and the original agree. For any other it returns None, and
+the original runs, with its own results and errors.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch_internals import is_plain_linear
+from ..functional import batch_linear, stacked_linear
+
+
+def _is_plain_index(index: Any, any_rank: bool) -> bool:
+    if not isinstance(index, Tensor):
+        return index is None
+    if index.dtype in (torch.int64, torch.int32):
+        return any_rank or index.dim() == 1
+    return index.dtype == torch.bool and index.dim() == 1
+
+
+def stacked_linear_layer(
+    layer: Any, x: Tensor, output_subset: Any = None, stack_subset: Any = None
+) -> Tensor | None:
+    if not (_is_plain_index(output_subset, False) and _is_plain_index(stack_subset, True)):
+        return None
+    weight = layer.weight
+    if stack_subset is None and x.shape[-2:-1] != weight.shape[:1]:
+        return None
+    return stacked_linear(
+        x, weight, layer.bias, output_subset=output_subset, stack_subset=stack_subset
+    )
+
+
+def torch_uncertainty_batch_linear(layer: Any, inputs: Tensor) -> Tensor | None:
+    linear, r, members = layer.linear, layer.r_group, layer.num_estimators
+    if inputs.dim() != 2 or not len(inputs) >= members == len(r) or not is_plain_linear(linear):
+        return None
+    return batch_linear(inputs, linear.weight, r, layer.s_group, layer.bias)
+
+
+def tabm_linear_ensemble(layer: Any, x: Tensor) -> Tensor | None:
+    weight = layer.weight
+    if x.dim() != 3 or x.shape[1] != weight.shape[0]:
+        return None
+    return stacked_linear(x, weight.mT, layer.bias)
+
+
+def tabm_linear_batch_ensemble(layer: Any, x: Tensor) -> Tensor | None:
+    if x.dim() != 3:
+        return None
+    return batch_linear(x, layer.weight, layer.r, layer.s, layer.bias, member_dim=-2)

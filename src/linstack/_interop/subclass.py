@@ -1,0 +1,48 @@
+"""Subclasses of foreign classes with a faster `forward`.
+
+A module is accelerated by giving it such a class. Everything that it holds stays as it is, and
+copies and replicas, which take the class along, use their own parameters.
+"""
+
+import functools
+from typing import Any
+
+from .._checks import OperandError
+from .._torch_internals import any_autocast_enabled, is_watched
+from .table import foreign_class
+
+
+def is_accelerated(cls: Any) -> bool:
+    return hasattr(cls.forward, "foreign")
+
+
+@functools.cache
+def accelerated_class(cls: Any) -> Any:
+    found = foreign_class(cls)
+    if found is None:
+        return cls
+    _, entry = found
+
+    @functools.wraps(cls.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Under autocast the originals' dtypes are their own, and a tracer should see their code.
+        if not (is_watched() or any_autocast_enabled()):
+            try:
+                result = entry.forward(self, *args, **kwargs)
+                if result is not None:
+                    return result
+            except OperandError:
+                pass  # the original may broadcast or promote what linstack refuses
+        return cls.forward(self, *args, **kwargs)
+
+    def reduce_ex(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _new_accelerated, (cls,), self.__getstate__()
+
+    forward.foreign = entry  # type: ignore[attr-defined]
+    members = {"forward": forward, "__reduce_ex__": reduce_ex, "__module__": __name__}
+    return type(cls)(cls.__name__, (cls,), members)
+
+
+def _new_accelerated(cls: type) -> Any:
+    """Pickles call this, as `linstack._new_accelerated`."""
+    return object.__new__(accelerated_class(cls))

@@ -1,0 +1,30 @@
+"""Gradients from autograd's own record of a forward pass in plain torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch_internals import is_lazy_zero, needs_plain_torch
+
+
+def is_needed(dy: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated, or its `dy` is batched or the like."""
+    return torch.is_grad_enabled() or needs_plain_torch(dy) or is_lazy_zero(dy)
+
+
+def gradients(
+    function: Callable[..., Tensor],
+    operands: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    dy: Tensor,
+) -> list[Tensor | None]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep apart operands that are one tensor, or that were computed from each other.
+        views: list[Any] = [t if t is None else t.view_as(t) for t in operands]
+        y = function(*views)
+    wanted = [view for view, need in zip(views, needed, strict=True) if need]
+    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+    return [next(found) if need else None for need in needed]

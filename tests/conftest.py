@@ -1,0 +1,90 @@
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+import linstack
+from linstack._backends import cpu
+
+from .support import ROOT, Backend
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("LINSTACK_EXAMPLES", "120")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+HAS_CUDA = torch.cuda.is_available()
+NATIVE = importlib.import_module("linstack._native") if "cpu" in linstack.backends() else None
+PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else [])
+KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
+PORTABLE = [f"portable-{isa}" for isa in ("avx512", "avx2", "neon")] if NATIVE else []
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def portable_build(tmp_path_factory):
+    """The extension with every tile shape compiled as plain C++, for whatever machine this is."""
+    folder = tmp_path_factory.mktemp("portable")
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden"]
+    flags = ["-w", "-Wno-psabi", "-DLINSTACK_PORTABLE", "-I" + sysconfig.get_paths()["include"]]
+
+    def compile_one(source: Path) -> Path:
+        target = folder / f"{source.stem}.o"
+        subprocess.run([*compiler, *flags, "-c", source, "-o", target], check=True)
+        return target
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_one, sorted((ROOT / "csrc").glob("*.cpp"))))
+    library = folder / "_native.so"
+    undefined = ["-undefined", "dynamic_lookup"] if os.uname().sysname == "Darwin" else []
+    subprocess.run([*compiler, "-shared", *undefined, *objects, "-o", library], check=True)
+    spec = importlib.util.spec_from_file_location("portable._native", library)
+    return importlib.util.module_from_spec(spec)
+
+
+@contextlib.contextmanager
+def _forced(request):
+    name, _, variant = request.param.partition("-")
+    with contextlib.ExitStack() as stack:
+        if name in ("cpu", "portable"):
+            build = NATIVE if name == "cpu" else request.getfixturevalue("portable_build")
+            stack.callback(cpu.attach, NATIVE, cpu.INSTRUCTION_SET)
+            cpu.attach(build, variant)
+            name = "cpu"
+        stack.enter_context(linstack.use_backend(name))
+        yield Backend(name, "cuda" if variant == "cuda" else "cpu")
+
+
+@pytest.fixture(params=PLAIN + KERNELS)
+def backend(request):
+    """Each backend, forced by name."""
+    with _forced(request) as forced:
+        yield forced
+
+
+@pytest.fixture(params=PLAIN + KERNELS + PORTABLE)
+def backend_or_tile(request):
+    """The same, and also the tile shapes of other processors."""
+    with _forced(request) as forced:
+        yield forced
+
+
+@pytest.fixture(params=["cpu"] + (["cuda"] if HAS_CUDA else []))
+def device(request):
+    return request.param

@@ -1,0 +1,146 @@
+"""The equations, written without linstack, and the comparison with them in float64."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional as F
+
+ROOT = Path(__file__).parent.parent
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    def randn(self, *shape, **options):
+        return torch.randn(*shape, **options).to(self.device)
+
+
+def stacked_loop(x, weight, bias=None, output_subset=None, stack_subset=None, reduce=None):
+    """One `F.linear` for each stack."""
+    stacked = (
+        weight if weight.dim() == 3 else bias if bias is not None and bias.dim() == 2 else None
+    )
+    stacks = x.shape[-2] if stacked is None else len(stacked)
+    index = torch.arange(stacks, device=x.device)
+    if stack_subset is not None:
+        index = index[stack_subset]
+    y = 0
+    for k in range(stacks):
+        b = bias[k] if bias is not None and bias.dim() == 2 else bias
+        z = F.linear(x, weight[k] if weight.dim() == 3 else weight, b)
+        y = torch.where((index == k).unsqueeze(-1), z, y)
+    if output_subset is not None:
+        y = y[..., output_subset]
+    return y if reduce is None else getattr(torch, reduce)(y, -2)
+
+
+def members_of_rows(rows, members):
+    """The documented rule, row by row."""
+    share = rows // members
+    if share == 0:
+        return list(range(rows))
+    blocked = [member for member in range(members) for _ in range(share)]
+    return blocked + blocked[: rows - len(blocked)]
+
+
+def rank_one_formula(x, weight, r, s, bias=None, member=None, member_dim=0):
+    if member_dim == 0:
+        member = members_of_rows(len(x), len(r)) if member is None else member
+        member = torch.as_tensor(member, dtype=torch.long, device=x.device).expand(len(x))
+        r, s, bias = (
+            p if p is None else p[member].view(len(x), *[1] * (x.dim() - 2), p.shape[1])
+            for p in (r, s, bias)
+        )
+    y = F.linear(x * r, weight) * s
+    return y if bias is None else y + bias
+
+
+def results(function, operands, dy, needed=None):
+    """The output, and the gradient of each operand that is there and `needed`."""
+    needed = needed or [True] * len(operands)
+    leaves = [
+        t if t is None else t.detach().requires_grad_(need)
+        for t, need in zip(operands, needed, strict=False)
+    ]
+    y = function(*leaves)
+    wanted = [t for t in leaves if t is not None and t.requires_grad]
+    if not wanted:
+        return [y]
+    return [y.detach(), *torch.autograd.grad(y, wanted, dy.to(y.dtype), materialize_grads=True)]
+
+
+def widened(tensors):
+    return [t if t is None else t.to(torch.promote_types(t.dtype, torch.float64)) for t in tensors]
+
+
+def assert_as_accurate_as_torch(function, formula, operands, needed=None, layout=lambda dy: dy):
+    """The output and gradients err, against float64, by at most four times what torch's do.
+
+    A few elements may be lucky in torch, so one rounding of the sum of their terms' magnitudes is
+    allowed on top.
+    """
+    exact_operands = widened(operands)
+    dy = layout(torch.randn_like(formula(*operands).detach().contiguous()))
+    exact = results(formula, exact_operands, dy, needed)
+    plain = results(formula, operands, dy, needed)
+    sizes = results(
+        formula, [t if t is None else t.abs() for t in exact_operands], dy.abs(), needed
+    )
+    ours = results(function, operands, dy, needed)
+    for position, (got, own, want, size) in enumerate(zip(ours, plain, exact, sizes, strict=True)):
+        assert (got.shape, got.dtype, got.device) == (own.shape, own.dtype, own.device)
+        if got.numel():
+            scale = torch.maximum(size.abs().max(), want.abs().max())
+            allowed = 4 * (own - want).abs().max() + 2 * torch.finfo(got.dtype).eps * scale
+            assert (got - want).abs().max() <= allowed, f"result {position}"
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_python(*arguments, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        **{"cwd": ROOT} | options,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def peak_bytes(step, device):
+    """The most tensor memory that `step` holds at once."""
+    if device == "cuda":
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        step()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item()
+
+
+def ran_on_a_kernel(y, kind=""):
+    """Whether the graph of `y` has one of linstack's autograd nodes."""
+    seen, nodes = set(), {y.grad_fn}
+    while nodes:
+        seen |= nodes
+        nodes = {child for node in nodes for child, _ in node.next_functions if child} - seen
+    return any(f"Kernel{kind}" in node.name() for node in seen)

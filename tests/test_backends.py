@@ -1,0 +1,145 @@
+"""Choosing a backend, and what the CPU kernel promises beyond its values."""
+
+import functools
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import linstack
+from linstack._backends import cpu
+from linstack.functional import batch_linear, stacked_linear
+
+from .support import ROOT, results, run_python, threads
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The name and arguments of each call into the extension."""
+    calls = []
+
+    def spy(name, primitive, *arguments):
+        calls.append((name, arguments))
+        primitive(*arguments)
+
+    for name in ("product", "outer_product", "reduce", "reduce_backward"):
+        monkeypatch.setattr(cpu, name, functools.partial(spy, name, getattr(cpu, name)))
+    return calls
+
+
+def test_the_extension_is_loaded():
+    assert linstack.backends().get("cpu") in ("avx512", "avx2", "neon"), cpu.WHY_UNUSABLE
+
+
+@pytest.mark.parametrize("name", ["auto", "cpu", "aten", "reference"])
+@pytest.mark.parametrize("reduce", [None, "logsumexp"])
+def test_backward_uses_the_backend_of_its_forward(kernel_calls, name, reduce):
+    with linstack.use_backend(name):
+        y = linstack.StackedLinearLayer(3, 4, 5)(torch.randn(6, 3, 4), reduce=reduce)
+    native = name in ("auto", "cpu")
+    with linstack.use_backend("aten" if native else "cpu"):
+        y.sum().backward()
+    expected = ["reduce", "reduce_backward"] if reduce else ["product", "outer_product"]
+    assert [name for name, _ in kernel_calls] == (expected if native else [])
+
+
+def test_gradients_that_nobody_asked_for_are_not_computed(kernel_calls):
+    layer = linstack.BatchLinear(20, 30, 2).requires_grad_(False)
+    layer(torch.randn(64, 20, requires_grad=True)).sum().backward()
+    layer.bias.requires_grad_()
+    layer(torch.randn(64, 20)).sum().backward()
+    assert [name for name, _ in kernel_calls] == ["product"] * 3 + ["outer_product"]
+    assert [gradient is None for gradient in kernel_calls[-1][1][-4:]] == [True, True, True, False]
+
+
+def test_a_forced_backend_runs_or_raises():
+    with linstack.use_backend("cpu"), pytest.raises(RuntimeError, match=r"got torch\.float64"):
+        linstack.BatchLinear(4, 5, 3).double()(torch.randn(6, 4))
+    with pytest.raises(ValueError, match="got 'gpu'"), linstack.use_backend("gpu"):
+        pass
+
+
+def test_the_choice_is_restored_and_stays_in_its_thread(kernel_calls):
+    layer, x = linstack.BatchLinear(4, 5, 3), torch.randn(6, 4)
+    with linstack.use_backend("aten"), ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyError), linstack.use_backend("cpu"):
+            raise KeyError
+        layer(x)
+        assert not kernel_calls
+        pool.submit(layer, x).result()
+        assert len(kernel_calls) == 1
+
+
+def _jobs():
+    randn = torch.randn
+    index = torch.randint(4, (300, 4))
+    stacked = randn(300, 4, 70), randn(4, 90, 70), randn(4, 90)
+    rank_one = randn(1200, 70), randn(90, 70), randn(4, 70), randn(4, 90), randn(4, 90)
+    jobs = [
+        (stacked_linear, stacked, randn(300, 4, 90)),
+        (functools.partial(stacked_linear, stack_subset=index), stacked, randn(300, 4, 90)),
+        (functools.partial(stacked_linear, reduce="logsumexp"), stacked, randn(300, 90)),
+        (batch_linear, rank_one, randn(1200, 90)),
+    ]
+    return [functools.partial(results, *job) for job in jobs]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_results_repeat_bit_for_bit_whatever_ran_before(count):
+    jobs = _jobs()
+    with threads(count):
+        first = [job() for job in jobs]
+        nans = [torch.full(shape, torch.nan) for shape in [(600, 2, 600), (2, 600, 600)]]
+        results(functools.partial(stacked_linear, reduce="logsumexp"), nans, nans[0][:, 0])
+        torch.testing.assert_close([job() for job in jobs], first, rtol=0, atol=0)
+
+
+def test_calls_from_several_threads():
+    jobs = _jobs() * 8
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda job: job(), jobs))
+    torch.testing.assert_close(together, [job() for job in jobs], rtol=1e-5, atol=1e-4)
+
+
+def test_the_switch_for_the_instruction_set():
+    narrowest = sys.modules["linstack._native"].instruction_sets()[-1]
+    script = "import linstack; print(linstack.backends()['cpu'])"
+    assert (
+        run_python("-c", script, env=os.environ | {"LINSTACK_ISA": narrowest}).strip() == narrowest
+    )
+    with pytest.raises(AssertionError, match="got 'sse'"):
+        run_python("-c", script, env=os.environ | {"LINSTACK_ISA": "sse"})
+
+
+def test_importing_and_training_load_nothing_heavy():
+    script = """
+import sys, torch, linstack
+linstack.StackedLinearLayer(2, 3, 4)(torch.randn(5, 2, 3), reduce="logsumexp").sum().backward()
+print(sorted({"triton", "torch._dynamo", "tabm", "scvi", "einops"} & set(sys.modules)))
+"""
+    assert run_python("-c", script).strip() == "[]"
+
+
+def test_an_install_with_no_compiler(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("src", "csrc"):
+        shutil.copytree(
+            ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "*.egg-info")
+        )
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
+    run_python(
+        "-m", "pip", "install", *options, source, env=os.environ | {"CC": "false", "CXX": "false"}
+    )
+    script = """
+import torch, linstack
+linstack.BatchLinear(4, 5, 3)(torch.randn(6, 4)).sum().backward()
+print(linstack.__file__, "cpu" in linstack.backends())
+"""
+    output = run_python("-c", script, cwd=site)
+    assert output.split() == [str(site / "linstack" / "__init__.py"), "False"]
+    assert (site / "linstack" / "py.typed").exists()

@@ -1,0 +1,175 @@
+"""`accelerate` on scvi-tools' own DRVI. Run with `make test-drvi`."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import scvi
+import torch
+from scvi.external import DRVI
+from torch.testing import assert_close
+
+from linstack import accelerate
+
+from .support import ran_on_a_kernel, run_python
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?!linstack)")
+TRAINING = {"max_epochs": 2, "accelerator": "cpu", "enable_progress_bar": False, "batch_size": 32}
+
+
+def _cells():
+    np.random.seed(0)
+    cells = scvi.data.synthetic_iid(batch_size=40, n_genes=37)
+    cells.obs["depth"] = np.random.randn(len(cells))
+    return cells
+
+
+def _model(covariates=True, **options):
+    cells = _cells()
+    keys = {"categorical_covariate_keys": ["labels"], "continuous_covariate_keys": ["depth"]}
+    DRVI.setup_anndata(cells, batch_key="batch", **keys if covariates else {})
+    scvi.settings.seed = 0
+    return DRVI(cells, **{"n_latent": 8, "n_hidden": 24, "n_layers": 2} | options)
+
+
+def _decode(model, samples=()):
+    z = torch.ones(*samples, 5, 8)
+    return model.module.decoder(
+        z, *[torch.zeros(5, 1, dtype=torch.long)] * 2, cont=torch.ones(5, 1)
+    )
+
+
+def _is_fused(model):
+    return ran_on_a_kernel(_decode(model)[0], "Reduction")
+
+
+def _loss_and_gradients(model):
+    batch = next(iter(model._make_data_loader(model.adata, batch_size=50)))
+    torch.manual_seed(1)
+    loss = model.module(batch)[2].loss
+    return loss, torch.autograd.grad(loss, list(model.module.parameters()), materialize_grads=True)
+
+
+def _assert_same_step(**options):
+    plain, faster = _model(**options), accelerate(_model(**options))
+    assert_close(_loss_and_gradients(faster), _loss_and_gradients(plain), atol=2e-4, rtol=1e-4)
+    assert ran_on_a_kernel(_loss_and_gradients(faster)[0])
+    return faster
+
+
+@pytest.mark.parametrize("aggregation", ["logsumexp", "mean"])
+@pytest.mark.parametrize(
+    "reuse", ["everywhere", "last", "hidden", "nowhere", "hidden_except_first"]
+)
+def test_loss_and_gradients(aggregation, reuse):
+    faster = _assert_same_step(
+        split_aggregation=aggregation,
+        decoder_reuse_weights=reuse,
+        deeply_inject_covariates=True,
+        gene_likelihood="zinb",
+        dispersion="gene-cell",
+    )
+    assert _is_fused(faster) == (aggregation == "logsumexp" or reuse in ("hidden", "nowhere"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"split_method": "split_mask"},
+        {"n_split_latent": 2, "residual": True},
+        {"batch_representation": "embedding"},
+        {"covariates": False, "gene_likelihood": "nb"},
+    ],
+    ids=str,
+)
+def test_other_options(options):
+    _assert_same_step(**options)
+
+
+def test_several_samples():
+    assert_close(_decode(accelerate(_model()), (3,)), _decode(_model(), (3,)))
+
+
+@pytest.fixture(scope="module", params=["everywhere", "nowhere"])
+def trained(request):
+    """A plain and an accelerated model, trained from one seed."""
+    models = []
+    for prepare in (lambda model: model, accelerate):
+        models.append(prepare(_model(False, decoder_reuse_weights=request.param, n_latent=8)))
+        models[-1].train(**TRAINING)
+    return models
+
+
+def test_training_and_the_latent_representation(trained):
+    plain, faster = trained
+    assert_close(*(m.history["train_loss"].to_numpy(float) for m in trained), rtol=1e-5, atol=0)
+    latent = plain.get_latent_representation()
+    assert_close(faster.get_latent_representation(), latent, atol=2e-3, rtol=0)
+
+
+def test_interpretability_gets_the_values_of_each_split(trained):
+    effects = []
+    for model in trained:
+        torch.manual_seed(1)
+        effects.append(np.asarray(model.get_reconstruction_effect_of_each_split()))
+    assert_close(*effects, rtol=2e-2, atol=1e-3)
+
+
+def test_save_and_load(trained, tmp_path):
+    faster = trained[1]
+    faster.save(tmp_path / "model", save_anndata=True)
+    loaded = DRVI.load(tmp_path / "model", accelerator="cpu")
+    assert_close(loaded.module.state_dict(), faster.module.state_dict(), rtol=0, atol=0)
+    assert not ran_on_a_kernel(_loss_and_gradients(loaded)[0])
+    assert ran_on_a_kernel(_loss_and_gradients(accelerate(loaded))[0], "Reduction")
+
+
+def test_a_query_model_learns_only_what_the_plain_one_learns(trained):
+    changes = []
+    for prepare in (lambda model: model, accelerate):
+        query = _cells()
+        query.obs["batch"] = "new"
+        scvi.settings.seed = 1
+        model = prepare(DRVI.load_query_data(query, trained[1], accelerator="cpu"))
+        before = copy.deepcopy(model.module.state_dict())
+        model.train(**TRAINING, plan_kwargs={"weight_decay": 0.0})
+        changes.append({name: p - before[name] for name, p in model.module.state_dict().items()})
+    assert_close(*changes, atol=1e-4, rtol=0)
+    assert_close(*({name: change != 0 for name, change in each.items()} for each in changes))
+    assert any(change.any() for change in changes[1].values())
+
+
+def test_copies_stay_fused():
+    model = accelerate(_model())
+    for clone in (copy.deepcopy, lambda decoder: pickle.loads(pickle.dumps(decoder))):
+        model.module.decoder = clone(model.module.decoder)
+        assert _is_fused(model)
+
+
+def test_a_hook_on_the_head_still_sees_each_split():
+    model, shapes = accelerate(_model()), []
+    head = model.module.decoder.px_scale_decoder
+    with head.register_forward_hook(lambda _, __, y: shapes.append(y.shape)):
+        assert not _is_fused(model)
+    assert shapes == [(5, 8, 37)]
+    assert _is_fused(model)
+
+
+def test_a_decoder_with_its_own_aggregation_is_left_alone():
+    model = _model()
+    base = type(model.module.decoder)
+    model.module.decoder.__class__ = type(
+        "Largest", (base,), {"_aggregate": lambda _, x: x.amax(-2)}
+    )
+    with pytest.warns(UserWarning, match="it has its own _aggregate"):
+        assert not _is_fused(accelerate(model))
+
+
+def test_the_example(tmp_path):
+    lines = run_python(
+        "examples/drvi.py", "--epochs", 1, "--plot", tmp_path / "plot.png"
+    ).splitlines()
+    plain, faster = (float(line.split()[1]) for line in lines[-3:-1])
+    assert faster == pytest.approx(plain, rel=1e-4)
+    assert (tmp_path / "plot.png").exists()

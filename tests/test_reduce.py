@@ -1,0 +1,111 @@
+"""What is particular to `reduce=`. tests/test_values.py has its ordinary values."""
+
+import functools
+import itertools
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import linstack
+from linstack.functional import stacked_linear
+
+from .support import assert_as_accurate_as_torch, peak_bytes, results, stacked_loop, threads
+
+logsumexp = functools.partial(stacked_linear, reduce="logsumexp")
+plain_logsumexp = functools.partial(stacked_loop, reduce="logsumexp")
+
+
+@pytest.mark.parametrize("scale", [1, 100, 2500])
+def test_large_logits(backend_or_tile, scale):
+    randn = backend_or_tile.randn
+    operands = randn(8, 4, 16) * scale, randn(1001, 16), randn(1001)
+    assert_as_accurate_as_torch(logsumexp, plain_logsumexp, operands)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 70])
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_shares_of_enormous_logits_still_sum_to_one(backend, rows, shared):
+    x, bias = backend.randn(rows, 6, 130) * 1e10, backend.randn(6, 300)
+    weight = backend.randn((300, 130) if shared else (6, 300, 130))
+    with threads(3):
+        *_, bias_grad = results(logsumexp, (x, weight, bias), x.new_ones(rows, 300))
+    assert_close(bias_grad.sum(0), x.new_full((300,), rows))
+
+
+def test_every_mixture_of_special_values(backend_or_tile):
+    values = [0, 1, -200, 3e38, -3e38, math.inf, -math.inf, math.nan]
+    bias = torch.tensor(list(itertools.product(values, repeat=3))).T.to(backend_or_tile.device)
+    y = logsumexp(bias.new_zeros(2, 3, 8), bias.new_ones(bias.shape[1], 8), bias)
+    assert_close(y, bias.logsumexp(0).expand(2, -1), equal_nan=True)
+
+
+def test_exp_and_log_are_accurate_over_their_whole_range(backend_or_tile):
+    gaps = torch.linspace(-44, 0, 3000).to(backend_or_tile.device)
+    bias = torch.stack([torch.zeros_like(gaps), gaps])
+    operands = gaps.new_zeros(1, 2, 1), gaps.new_zeros(3000, 1), bias
+    y, _, _, shares = results(logsumexp, operands, gaps.new_ones(1, 3000))
+    assert_close(y[0].double(), bias.double().logsumexp(0), rtol=0, atol=2.5e-7)
+    # Subtracting the total from a gap rounds it, and exp magnifies that by the gap.
+    assert ((shares / bias.double().softmax(0) - 1).abs() < 1.5e-7 * (3 - bias)).all()
+
+
+@pytest.mark.parametrize("bias_shape", [(1001,), (4, 1001)])
+def test_an_output_masked_by_its_bias_makes_no_gradient_nan(backend, bias_shape):
+    x, weight, bias = backend.randn(8, 4, 16), backend.randn(1001, 16), backend.randn(bias_shape)
+    dy = backend.randn(8, 1001)
+    bias[..., 0] = -math.inf
+    y, *gradients = results(logsumexp, (x, weight, bias), dy)
+    assert y[:, 0].isneginf().all()
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+    dy[:, 0] = 0  # as a softmax over the outputs would send back
+    y, dx, dweight, dbias = results(logsumexp, (x, weight, bias), dy)
+    without = results(plain_logsumexp, (x, weight[1:], bias[..., 1:]), dy[:, 1:])
+    assert_close([y[:, 1:], dx, dweight[1:], dbias[..., 1:]], without, atol=2e-4, rtol=1e-4)
+    assert not dweight[0].any()
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "logsumexp"])
+@pytest.mark.parametrize("leading", [(), (0,), (2, 5)])
+def test_leading_dimensions_and_an_activation_in_place(backend, reduce, leading):
+    operands = backend.randn(*leading, 3, 4), backend.randn(3, 5, 4), backend.randn(3, 5)
+    assert_as_accurate_as_torch(
+        lambda *operands: stacked_linear(*operands, reduce=reduce).tanh_(),
+        lambda *operands: stacked_loop(*operands, reduce=reduce).tanh(),
+        operands,
+    )
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "logsumexp"])
+def test_no_stack_selected(backend, reduce):
+    layer = linstack.StackedLinearLayer(3, 4, 5, device=backend.device)
+    y = layer(backend.randn(2, 0, 4), stack_subset=[], reduce=reduce)
+    assert_close(y, getattr(torch, reduce)(y.new_empty(2, 0, 5), 1), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "index"), [((6, 4), [0, 1, 2, 0, 1, 2]), ((6, 3, 4), 1), ((4,), [0, 1])]
+)
+def test_the_batch_is_never_folded(x_shape, index):
+    with pytest.raises(ValueError, match="needs a stack dimension"):
+        linstack.StackedLinearLayer(3, 4, 5)(torch.randn(x_shape), stack_subset=index, reduce="sum")
+
+
+def test_an_unknown_reduction():
+    with pytest.raises(ValueError, match="got 'max'"):
+        linstack.StackedLinearLayer(3, 4, 5)(torch.randn(2, 3, 4), reduce="max")
+
+
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_wide_tensor_never_exists(backend, reduce, shared):
+    if backend.name == "reference":
+        pytest.skip("the reference is the plain formula")
+    rows, stacks, outputs = 128, 128, 32000 if backend.device == "cuda" else 4000
+    x, dy = backend.randn(rows, stacks, 2), backend.randn(rows, outputs)
+    weight = backend.randn((outputs, 2) if shared else (stacks, outputs, 2))
+    function = functools.partial(stacked_linear, reduce=reduce)
+    peak = peak_bytes(lambda: results(function, (x, weight), dy), backend.device)
+    assert peak < 4 * rows * stacks * outputs / 4
