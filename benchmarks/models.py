@@ -1,4 +1,4 @@
-"""Whole training steps of other people's models, optimizer included, with and without `accelerate`."""
+"""Whole training steps of other packages' models, with and without `accelerate`."""
 
 import copy
 import functools

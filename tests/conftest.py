@@ -26,9 +26,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"
 NATIVE = importlib.import_module("linstack._native") if "cpu" in linstack.backends() else None
 PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else [])
 KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
+if "triton" in linstack.backends():
+    KERNELS.append("triton-cuda" if HAS_CUDA else "triton-interpreted")
 PORTABLE = [f"portable-{isa}" for isa in ("avx512", "avx2", "neon")] if NATIVE else []
 
 
@@ -81,6 +85,12 @@ def backend(request):
 @pytest.fixture(params=PLAIN + KERNELS + PORTABLE)
 def backend_or_tile(request):
     """The same, and also the tile shapes of other processors."""
+    with _forced(request) as forced:
+        yield forced
+
+
+@pytest.fixture(params=[name for name in KERNELS if name.startswith("triton")])
+def triton_backend(request):
     with _forced(request) as forced:
         yield forced
 

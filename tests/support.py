@@ -16,6 +16,10 @@ class Backend(NamedTuple):
     name: str
     device: str
 
+    @property
+    def is_interpreted(self):
+        return self == ("triton", "cpu")
+
     def randn(self, *shape, **options):
         return torch.randn(*shape, **options).to(self.device)
 

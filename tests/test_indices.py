@@ -127,7 +127,7 @@ def test_an_index_changed_after_the_call_changes_no_gradient(backend):
     [((8, 256, 256), (4096, 2, 256), (4096, 2)), ((32, 100, 100), (512, 16, 100), (16,))],
 )
 def test_no_weight_is_copied_for_each_row(backend, weight_shape, x_shape, index_shape):
-    if backend.name == "reference" or (backend.name, backend.device) == ("triton", "cpu"):
+    if backend.name == "reference" or backend.is_interpreted:
         pytest.skip("the reference gathers the weights, and the interpreter is too slow")
     operands, dy = (backend.randn(x_shape), backend.randn(weight_shape)), backend.randn(x_shape)
     index = torch.randint(weight_shape[0], index_shape)

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import linstack
+from linstack._backends import chunked
 from linstack.functional import stacked_linear
 
 from .support import assert_as_accurate_as_torch, peak_bytes, results, stacked_loop, threads
@@ -100,9 +101,23 @@ def test_an_unknown_reduction():
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("routed", [False, True])
+def test_many_chunks_in_both_directions(backend, monkeypatch, reduce, shared, routed):
+    for name in ("_CHUNK_CPU", "_CHUNK_ACCELERATOR"):
+        monkeypatch.setattr(chunked, name, 1)
+    randn = backend.randn
+    operands = randn(300, 3, 8), randn((600, 8) if shared else (3, 600, 8)), randn(3, 600)
+    options = {"reduce": reduce, "stack_subset": torch.randint(3, (300, 3)) if routed else None}
+    pair = [functools.partial(f, **options) for f in (stacked_linear, stacked_loop)]
+    for dtype in [torch.float32] + [torch.bfloat16] * (backend.name != "cpu"):
+        assert_as_accurate_as_torch(*pair, [t.to(dtype) for t in operands])
+
+
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
+@pytest.mark.parametrize("shared", [False, True])
 def test_the_wide_tensor_never_exists(backend, reduce, shared):
-    if backend.name == "reference":
-        pytest.skip("the reference is the plain formula")
+    if backend.name == "reference" or backend.is_interpreted:
+        pytest.skip("the reference is the plain formula, and the interpreter is too slow")
     rows, stacks, outputs = 128, 128, 32000 if backend.device == "cuda" else 4000
     x, dy = backend.randn(rows, stacks, 2), backend.randn(rows, outputs)
     weight = backend.randn((outputs, 2) if shared else (stacks, outputs, 2))

@@ -54,7 +54,7 @@ class Problem:
         self.draw, self.backend = data.draw, backend
         torch.manual_seed(self.draw(st.integers(0, 1000)))
         choices = {"rows": ROWS, "groups": GROUPS, "inputs": WIDTHS, "outputs": WIDTHS}
-        work = 40_000_000
+        work = 300_000 if backend.is_interpreted else 40_000_000
         for name in self.draw(st.permutations(list(choices))):
             size = self.draw(
                 st.sampled_from([size for size in choices[name] if size <= work]), name
@@ -158,6 +158,8 @@ LONG_SUMS = {
 
 @pytest.mark.parametrize("case", LONG_SUMS)
 def test_error_of_long_sums_is_a_small_multiple_of_torchs(backend, case):
+    if backend.is_interpreted:
+        pytest.skip("this would measure NumPy's sums")
     function, formula, shapes, options = LONG_SUMS[case]
     function, formula = (functools.partial(f, **options) for f in (function, formula))
     operands = [backend.randn(shape) for shape in shapes]
@@ -168,35 +170,57 @@ def test_error_of_long_sums_is_a_small_multiple_of_torchs(backend, case):
         assert (got - want).norm() <= 4 * (own - want).norm() + 2e-7 * want.norm()
 
 
+FORMS = ["stacks", "routed", "logsumexp", "sum", "rank-1", "member"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.complex64])
-@pytest.mark.parametrize("form", ["stacks", "routed", "logsumexp", "sum", "rank-1", "member"])
+@pytest.mark.parametrize("form", FORMS)
 def test_other_dtypes(device, dtype, form):
+    _check_dtype(device, dtype, form)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("sizes", [(37, 20, 33), (300, 160, 144)])
+def test_triton_in_16_bits(triton_backend, dtype, form, sizes):
+    _check_dtype(triton_backend.device, dtype, form, *sizes)
+
+
+def _check_dtype(device, dtype, form, rows=37, inputs=20, outputs=33):
     def randn(*shape):
         return (torch.randn(shape, dtype=dtype) / 3).to(device)
 
-    index = torch.randint(3, (37, 3), device=device)
+    index = torch.randint(3, (rows, 3), device=device)
     if form in ("rank-1", "member"):
         pair, options = (
             (batch_linear, rank_one_formula),
             {"member": index[:, 0] if form == "member" else None},
         )
-        operands = randn(37, 20), randn(33, 20), randn(3, 20), randn(3, 33), randn(3, 33)
+        operands = (
+            randn(rows, inputs),
+            randn(outputs, inputs),
+            randn(3, inputs),
+            *randn(2, 3, outputs),
+        )
     else:
         pair = stacked_linear, stacked_loop
         options = {"stacks": {}, "routed": {"stack_subset": index}}.get(form, {"reduce": form})
-        operands = randn(37, 3, 20), randn(3, 33, 20), randn(3, 33)
+        operands = randn(rows, 3, inputs), randn(3, outputs, inputs), randn(3, outputs)
     assert_as_accurate_as_torch(*(functools.partial(f, **options) for f in pair), operands)
 
 
 @pytest.mark.parametrize("inputs", [1, 3, 100, 101])
 @pytest.mark.parametrize("outputs", [1, 3, 100, 101])
 def test_odd_widths(backend, inputs, outputs):
-    x, weight = backend.randn(256, 64, inputs), backend.randn(64, outputs, inputs)
+    stacks = 2 if backend.is_interpreted else 64
+    x, weight = backend.randn(256, stacks, inputs), backend.randn(stacks, outputs, inputs)
 
     def formula(x, weight, bias):
         return torch.einsum("nsi,soi->nso", x, weight) + bias
 
-    assert_as_accurate_as_torch(stacked_linear, formula, (x, weight, backend.randn(64, outputs)))
+    assert_as_accurate_as_torch(
+        stacked_linear, formula, (x, weight, backend.randn(stacks, outputs))
+    )
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(0, 5), (5, 0), (0, 0)])

@@ -17,6 +17,9 @@ class Groups(NamedTuple):
     size: int
     run: int = 0
     index: Tensor | None = None  # type: ignore[assignment]  # hides tuple.index
+    # From `Kernel.prepare`: group g has the routed rows order[starts[g] : starts[g + 1]].
+    order: Tensor | None = None
+    starts: Tensor | None = None
 
     def of_rows(self, x: Tensor) -> Tensor:
         """The group of each row of a blocked or routed x."""

@@ -14,9 +14,6 @@ class Reducer(Protocol):
     result is contiguous and at least float32. No operand is empty.
     """
 
-    def prepare(self, groups: Groups) -> Groups:
-        """`groups`, with whatever of its routed rows the forward and backward pass can share."""
-
     def reduce(
         self,
         groups: Groups,
@@ -46,6 +43,9 @@ class Reducer(Protocol):
 
 class Kernel(Reducer, Protocol):
     """Primitives over the rows of each group g. Any operand may have any strides."""
+
+    def prepare(self, groups: Groups) -> Groups:
+        """`groups`, of routed rows, with whatever the forward and the backward pass can share."""
 
     def product(
         self,

@@ -39,15 +39,16 @@ def accelerate(model: _Model) -> _Model:
     difference: Any = functools.cache(_difference_on_examples)
     accepted = {}
     for name, module in root.named_modules():
-        found = foreign_class(type(module))
-        if found is None or is_accelerated(type(module)):
+        cls: Any = type(module)
+        found = foreign_class(cls)
+        if found is None or is_accelerated(cls):
             continue
-        label = f"{name or 'the model'} ({type(module).__name__})"
+        label = f"{name or 'the model'} ({cls.__name__})"
         obstacle = _obstacle(module, *found) or difference(*found)
         if obstacle:
             warnings.warn(f"linstack left {label} as it is: {obstacle}", stacklevel=2)
         else:
-            accepted[label] = module, accelerated_class(type(module))
+            accepted[label] = module, accelerated_class(cls)
     # Only now, because a warning may be set to raise.
     for label, (module, cls) in accepted.items():
         module.__class__ = cls

@@ -27,11 +27,23 @@ def grouped_linear(
     backend = backend_for(op, x, weight, r, s, bias)
     if backend is reference or backend is aten:
         return backend.linear(x, weight, r, s, bias, groups)
+    return kernel_linear(x, weight, r, s, bias, groups, backend)
+
+
+def kernel_linear(
+    x: Tensor,
+    weight: Tensor,
+    r: Tensor | None,
+    s: Tensor | None,
+    bias: Tensor | None,
+    groups: Groups,
+    kernel: Kernel,
+) -> Tensor:
     if groups.index is not None:
-        groups = backend.prepare(groups)
+        groups = kernel.prepare(groups)
     if torch.is_grad_enabled():
-        return _apply(x, weight, r, s, bias, groups, backend)
-    return _forward(x, weight, r, s, bias, groups, backend)
+        return _apply(x, weight, r, s, bias, groups, kernel)
+    return _forward(x, weight, r, s, bias, groups, kernel)
 
 
 def _forward(

@@ -1,15 +1,18 @@
 """A linear map and a sum or logsumexp over its stacks, with no wide tensor in between."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import aten
+from .._backends import aten, cpu
+from .._backends.chunked import ChunkedReducer
 from .._backends.kernel import Reducer
 from .._groups import Groups
 from .._torch_internals import bare_apply
 from . import reference, replay
+from .linear import kernel_linear
 from .selection import backend_for
 
 
@@ -25,9 +28,14 @@ def reduced_linear(
 
     The backward pass may need the result, which is at least float32: copy it before handing it out.
     """
-    backend = backend_for("reduce", x, weight, bias)
+    backend = backend_for("reduce" if groups.index is None else "routed", x, weight, bias)
     if backend is reference or not x.numel() or not weight.numel():
         return reference.reduced(x, weight, bias, groups, shape, logsumexp)
+    if backend is aten:
+        backend = ChunkedReducer(aten.linear)
+    elif backend is not cpu and groups.index is not None:
+        # A GPU tile needs rows with one weight, and a reduction needs rows with one result.
+        backend = ChunkedReducer(functools.partial(kernel_linear, kernel=backend))
     return _apply(x, weight, bias, groups, shape, logsumexp, backend)
 
 
@@ -46,7 +54,6 @@ class _KernelReduction(torch.autograd.Function):
         y = x.new_empty(
             shape[0], weight.shape[-2], dtype=torch.promote_types(x.dtype, torch.float32)
         )
-        groups = kernel.prepare(groups)
         kernel.reduce(groups, x, weight, bias, logsumexp, y)
         ctx.save_for_backward(x, weight, bias, y)
         ctx.call = groups, shape, logsumexp, kernel

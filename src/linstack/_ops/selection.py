@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import aten, cpu
+from .._backends import aten, cpu, gpu
 from .._torch_internals import needs_plain_torch
 from . import reference
 
-_NAMES = ("auto", "reference", "aten", "cpu")
+_NAMES = ("auto", "reference", "aten", "cpu", "triton")
 
 
 class _Forced(threading.local):
@@ -32,12 +32,14 @@ def backends() -> dict[str, str]:
     usable = {"reference": "any device", "aten": "any device"}
     if cpu.INSTRUCTION_SET is not None:
         usable["cpu"] = cpu.INSTRUCTION_SET
+    if runs_on := gpu.runs_on():
+        usable["triton"] = runs_on
     return usable
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's calls on one backend: "auto", "reference", "aten" or "cpu".
+    """Run this thread's calls on one backend: "auto", "reference", "aten", "cpu" or "triton".
 
     A backend asked for by name runs each call or raises, and the backward pass uses the backend of
     its forward pass. Transforms, tracing, compilation and higher-order gradients always use plain
@@ -51,6 +53,8 @@ def use_backend(name: str) -> Iterator[None]:
         raise ValueError(f"expected one of the backends {_NAMES}, got {name!r}")
     if name == "cpu" and cpu.INSTRUCTION_SET is None:
         raise RuntimeError(f"the cpu backend is not usable: {cpu.WHY_UNUSABLE}")
+    if name == "triton" and gpu.runs_on() is None:
+        raise RuntimeError("the triton backend needs Triton, and CUDA or TRITON_INTERPRET=1")
     previous, _forced.name = _forced.name, name
     try:
         yield
@@ -58,18 +62,28 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
-def backend_for(op: str, x: Tensor, *parameters: Tensor | None) -> Any:
+def backend_for(op: str, x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Any:
     """The module that is to run a call. `op` is "dense", "rank-1", "routed" or "reduce"."""
-    if needs_plain_torch(x, *parameters):
+    if needs_plain_torch(x, weight, *vectors):
         return reference
     name = _forced.name
     fits_cpu = x.is_cpu and x.dtype is torch.float32
     if name == "auto":
-        return cpu if fits_cpu and cpu.INSTRUCTION_SET else aten
-    if name != "cpu":
-        return aten if name == "aten" else reference
-    if not fits_cpu:
+        if fits_cpu and cpu.INSTRUCTION_SET:
+            return cpu
+        if not (x.is_cuda and gpu.is_faster(op, x, weight)):
+            return aten
+    elif name == "cpu":
+        if fits_cpu:
+            return cpu
         raise RuntimeError(
             f"the cpu backend expects torch.float32 on cpu, got {x.dtype} on {x.device}"
         )
-    return cpu
+    elif name != "triton":
+        return aten if name == "aten" else reference
+    elif not gpu.can_run(x):
+        raise RuntimeError(
+            f"the triton backend expects one of {gpu.DTYPES} on a GPU of compute capability 8.0 or "
+            f"more, got {x.dtype} on {x.device}"
+        )
+    return gpu.kernel() if x.numel() and weight.numel() else aten  # there is nothing to multiply

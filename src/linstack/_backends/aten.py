@@ -1,10 +1,13 @@
-"""The grouped linear map. It is differentiable as it stands, so autograd supplies the rest."""
+"""The fastest arrangement of torch's own operators, for any device and dtype.
+
+These are differentiable as they stand, so autograd supplies the backward pass.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..._groups import Groups
+from .._groups import Groups
 
 # Up to this many elements, gathering a weight for each row beats sorting the rows.
 _GATHER_LIMIT_CPU = 1 << 19

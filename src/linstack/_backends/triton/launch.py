@@ -1,0 +1,91 @@
+"""What all launches share: the table of tiles, the precision, the device, and a last check."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+class Tile(NamedTuple):
+    """A block of the result, how deep each step of its product goes, and how it is run."""
+
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# By kernel and bytes of an element, never by the size of the batch.
+TILES = {
+    ("product", 4): Tile(128, 64, 32, 4, 3),
+    ("product", 2): Tile(128, 128, 64, 8, 3),
+    ("outer_product", 4): Tile(64, 64, 32, 4, 3),
+    ("outer_product", 2): Tile(128, 128, 64, 8, 3),
+    ("reduction", 4): Tile(64, 64, 32, 4, 3),
+    ("reduction", 2): Tile(64, 64, 128, 4, 3),
+}
+# Without TF32, float32 is split into three bfloat16 parts that lose none of its 24 bits. Six
+# products of those on the tensor cores are faster than one on the float32 units.
+FULL_PRECISION = "bf16x6"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)  # triton.cdiv takes ten times as long
+
+
+def dot_options(tile: Tile, x: Tensor) -> dict[str, Any]:
+    if INTERPRETED:
+        precision = "widened"
+    elif x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+        precision = FULL_PRECISION
+    else:
+        precision = "tf32"  # means nothing to 16-bit operands
+    return {
+        "HEIGHT": tile.height,
+        "WIDTH": tile.width,
+        "DEPTH": tile.depth,
+        "PRECISION": precision,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, **constants: Any) -> None:
+    """On the device of `like`, and on that device's current stream."""
+    if like.is_cuda and like.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(like.device):
+            kernel[(programs,)](*arguments, **constants)
+    else:
+        kernel[(programs,)](*arguments, **constants)
+
+
+def expect(like: Tensor, tensor: Tensor | None, *shape: int) -> None:
+    """A parameter may have been swapped since the forward pass checked it."""
+    if tensor is not None and (
+        tensor.shape != shape or tensor.dtype != like.dtype or tensor.device != like.device
+    ):
+        raise RuntimeError(
+            f"expected a tensor of shape {shape}, {like.dtype} on {like.device}, "
+            f"got {tuple(tensor.shape)}, {tensor.dtype} on {tensor.device}"
+        )
+
+
+def vectors(like: Tensor, tensor: Tensor | None, groups: int, width: int) -> Tensor | None:
+    """A row for each group is small enough to copy in the rare case that it is strided."""
+    expect(like, tensor, groups, width)
+    return tensor if tensor is None else tensor.contiguous()
+
+
+def weight_strides(
+    like: Tensor, weight: Tensor, groups: int, rows: int, columns: int
+) -> tuple[int, ...]:
+    """From group to group, from row to row, and from column to column."""
+    if weight.dim() == 2:
+        expect(like, weight, rows, columns)
+        return 0, *weight.stride()
+    expect(like, weight, groups, rows, columns)
+    return weight.stride()
