@@ -9,22 +9,30 @@ constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 // subnormal number, and those slow a product down a hundredfold on some processors.
 constexpr float kNegligible = -44.36f;
 
-// For x <= 0. NaN stays NaN.
-LINSTACK_INLINE Vector exp_of_negative(Vector x) {
+// A least-squares fit to exp within ln 2 / 2 of zero, highest power first: relative error below
+// 1e-8.
+constexpr int kExpTerms = 7;
+constexpr float kExpSeries[kExpTerms] = {
+    0.00137511503f, 0.00836898723f, 0.0416695443f, 0.166665179f, 0.499999885f, 1.f, 1.f};
+
+// In place, for x <= 0. NaN stays NaN. Each step waits for the one before, so several vectors
+// take the steps together.
+template <int Count>
+LINSTACK_INLINE void exp_of_negative(Vector (&x)[Count]) {
   constexpr float kRound =
       12582912.f + 127;  // adding it leaves the biased exponent in the low bits
-  const Integers vanishes = x < kNegligible;
-  x = vanishes ? splat(0) : x;
-  const Vector shifted = x * 1.44269504f + kRound, exponent = shifted - kRound;
-  const Vector r = x - exponent * kLn2High - exponent * kLn2Low;
-  Vector series = r * (1.f / 5040) + 1.f / 720;
-  series = series * r + 1.f / 120;
-  series = series * r + 1.f / 24;
-  series = series * r + 1.f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.f;
-  series = series * r + 1.f;
-  return series * (vanishes ? splat(0) : Vector(Integers(shifted) << 23));
+  Vector power[Count], series[Count];
+  for (int at = 0; at < Count; ++at) {
+    const Integers vanishes = x[at] < kNegligible;
+    const Vector bounded = vanishes ? splat(0) : x[at];
+    const Vector shifted = bounded * 1.44269504f + kRound, exponent = shifted - kRound;
+    power[at] = vanishes ? splat(0) : Vector(Integers(shifted) << 23);
+    x[at] = bounded - exponent * kLn2High - exponent * kLn2Low;
+    series[at] = splat(kExpSeries[0]);
+  }
+  for (int term = 1; term < kExpTerms; ++term)
+    for (int at = 0; at < Count; ++at) series[at] = series[at] * x[at] + kExpSeries[term];
+  for (int at = 0; at < Count; ++at) x[at] = series[at] * power[at];
 }
 
 // For finite x >= 1. NaN stays NaN.

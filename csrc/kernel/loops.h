@@ -6,16 +6,15 @@ LINSTACK_INLINE void dots(const float* const* rows, const Sink* sinks, const flo
                           Index stride, Index column, Index depth) {
   Vector sums[Rows][Columns] = {};
   const float* first = columns + column * stride;
-  for_each_vector(
-      depth, [&](Index k, auto part) __attribute__((always_inline)) {
-        Vector left[Rows];
-        for (int row = 0; row < Rows; ++row) left[row] = part.get(rows[row] + k);
-        for (int c = 0; c < Columns; ++c) {
-          if constexpr (Columns > 1) __builtin_prefetch(first + (c + Columns) * stride + k);
-          const Vector right = part.get(first + c * stride + k);
-          for (int row = 0; row < Rows; ++row) sums[row][c] += left[row] * right;
-        }
-      });
+  for_each_vector(depth, [&](Index k, auto part) LINSTACK_ALWAYS {
+    Vector left[Rows];
+    for (int row = 0; row < Rows; ++row) left[row] = part.get(rows[row] + k);
+    for (int c = 0; c < Columns; ++c) {
+      if constexpr (Columns > 1) __builtin_prefetch(first + (c + Columns) * stride + k);
+      const Vector right = part.get(first + c * stride + k);
+      for (int row = 0; row < Rows; ++row) sums[row][c] += left[row] * right;
+    }
+  });
   for (int row = 0; row < Rows; ++row) {
     const Sink& sink = sinks[row];
     const Vector* sum = sums[row];
@@ -94,12 +93,11 @@ __attribute__((noinline)) void shallow_rows(const ShallowRows& given, const floa
       left[k] = splat(rows.x[row * rows.x_stride + k * rows.x_column_stride] * scales[k]);
     const Sink sink{rows.sink.target + row * rows.target_stride, rows.sink.scale,
                     rows.sink.addend + row * rows.addend_stride};
-    for_each_vector(
-        columns, [&](Index at, auto part) __attribute__((always_inline)) {
-          __builtin_prefetch(sink.target + 4 * rows.target_stride + at, 1);
-          Vector sum = left[0] * part.get(right[0] + at);
-          for (int k = 1; k < Depth; ++k) sum += left[k] * part.get(right[k] + at);
-          sink.put(at, sum, part);
-        });
+    for_each_vector(columns, [&](Index at, auto part) LINSTACK_ALWAYS {
+      __builtin_prefetch(sink.target + 4 * rows.target_stride + at, 1);
+      Vector sum = left[0] * part.get(right[0] + at);
+      for (int k = 1; k < Depth; ++k) sum += left[k] * part.get(right[k] + at);
+      sink.put(at, sum, part);
+    });
   }
 }

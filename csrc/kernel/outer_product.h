@@ -48,7 +48,11 @@ class OuterProductTask {
     across_ = {job.x, inputs, job.inputs, job.r, sums.r_grad, nullptr, weights.input_stride, 1};
     // Vectors run along the outputs when the inputs are too few to fill them. The bias gradient
     // then comes from a column of ones next to the inputs.
-    const bool swapped = inputs.size() < std::min<Index>(kTileRows, task.outputs.size());
+    const Index few = inputs.size(), rows = job.grouping.total / job.grouping.groups / task.slices;
+    const bool wastes_lanes = 3 * round_up(few, kLanes) >= 4 * (few + 1) && rows >= 64 &&
+                              task.outputs.size() >= 4 * kLanes;
+    const bool swapped = few < std::min<Index>(kTileRows, task.outputs.size()) || wastes_lanes;
+    static_assert(3 * kLanes < ColumnPanels::kColumns, "swapped inputs must fit in one chunk");
     if (swapped) std::swap(down_, across_);
     merged_ = weights.shared && !job.r_grad && !job.s_grad && !swapped;
     direct_ = (merged_ || !job.r) && across_.weight_grad_stride == 1;
@@ -309,15 +313,14 @@ class OuterProductTask {
     float* across_sums = needs_weights ? scratch_.across_scale_grad : nullptr;
 
     Vector down_sum{};
-    for_each_vector(
-        size, [&](Index at, auto part) __attribute__((always_inline)) {
-          const Vector value = part.get(product + at), weight = part.get(weights + at);
-          const Vector scaled = value * part.get(across_scale + at);
-          part.put(target + at, scaled * down_scale + part.get(addend + at));
-          if (!across_sums) return;
-          down_sum += scaled * weight;
-          store(across_sums + at, load(across_sums + at) + value * down_scale * weight);
-        });
+    for_each_vector(size, [&](Index at, auto part) LINSTACK_ALWAYS {
+      const Vector value = part.get(product + at), weight = part.get(weights + at);
+      const Vector scaled = value * part.get(across_scale + at);
+      part.put(target + at, scaled * down_scale + part.get(addend + at));
+      if (!across_sums) return;
+      down_sum += scaled * weight;
+      store(across_sums + at, load(across_sums + at) + value * down_scale * weight);
+    });
     if (down_.scale_grad) down_.scale_grad[down_at] += sum_lanes(down_sum);
     if (!grad || !scatters) return;
     for (Index at = 0; at < size; ++at) {

@@ -2,6 +2,8 @@
 // it is either folded into y or turned into its own gradient and multiplied twice more.
 
 constexpr Index kChunkRows = kBlockColumns, kChunkStride = kChunkColumns + kLine;
+constexpr int kBundle = 4;
+constexpr std::int32_t kSignBit = std::numeric_limits<std::int32_t>::min();
 
 // Some of the task's rows, sorted by group and laid out as routed rows of their own.
 struct Chunk {
@@ -72,17 +74,23 @@ class ReductionTask {
         part.put(y + at, part.get(y + at) + part.get(z + at));
       });
     float* sums = row_of(job_.exp_sums, n);
-    for_each_vector(
-        block_.size(), [&](Index at, auto part) __attribute__((always_inline)) {
-          const Vector term = part.get(z + at), largest = part.get(y + at),
-                       sum = part.get(sums + at);
-          const Integers leads = term > largest;
-          const Vector high = leads ? term : largest, low = leads ? largest : term;
-          const Vector ratio =
-              exp_of_negative(low == high ? splat(0) : low - high);  // also inf - inf
-          part.put(y + at, high);
-          part.put(sums + at, leads ? sum * ratio + 1.f : sum + ratio);
-        });
+    const auto take_in = [=](Index first, auto count, auto part) LINSTACK_ALWAYS {
+      constexpr int kCount = decltype(count)::value;
+      Vector ratios[kCount];
+      for (Index v = 0, at = first; v < kCount; ++v, at += kLanes) {
+        const Vector term = part.get(z + at), largest = part.get(y + at);
+        const Vector gap = Vector(Integers(term - largest) | kSignBit);
+        ratios[v] = term == largest ? splat(0) : gap;  // also where both are infinite
+      }
+      exp_of_negative(ratios);
+      for (Index v = 0, at = first; v < kCount; ++v, at += kLanes) {
+        const Vector term = part.get(z + at), largest = part.get(y + at), sum = part.get(sums + at);
+        const Integers leads = term > largest;
+        part.put(y + at, leads ? term : largest);
+        part.put(sums + at, leads ? sum * ratios[v] + 1.f : sum + ratios[v]);
+      }
+    };
+    for_each_bundle<kBundle>(block_.size(), take_in);
   }
 
   void backward() {
@@ -102,13 +110,19 @@ class ReductionTask {
                                  block_.size(), nullptr, scratch_.row);
     if (!job_.logsumexp) return static_cast<void>(std::copy_n(dy, block_.size(), z));
     const float* y = row_of(job_.y, n);
-    for_each_vector(
-        block_.size(), [&](Index at, auto part) __attribute__((always_inline)) {
-          const Vector total = part.get(y + at);
-          // Where every term is -inf, each gets a gradient of zero.
-          const Vector gap = part.get(z + at) - (total == -kInfinity ? splat(0) : total);
-          store(z + at, part.get(dy + at) * exp_of_negative(gap));
-        });
+    const auto weigh = [=](Index first, auto count, auto part) LINSTACK_ALWAYS {
+      constexpr int kCount = decltype(count)::value;
+      Vector shares[kCount];
+      for (Index v = 0, at = first; v < kCount; ++v, at += kLanes) {
+        // Where every term is -inf, each gets a gradient of zero.
+        const Vector total = part.get(y + at);
+        shares[v] = part.get(z + at) - (total == -kInfinity ? splat(0) : total);
+      }
+      exp_of_negative(shares);
+      for (Index v = 0, at = first; v < kCount; ++v, at += kLanes)
+        store(z + at, part.get(dy + at) * shares[v]);
+    };
+    for_each_bundle<kBundle>(block_.size(), weigh);
   }
 
   template <class Number>

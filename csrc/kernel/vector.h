@@ -1,6 +1,7 @@
 // SIMD vectors. Only partial loads and stores and one gather need an intrinsic.
 
-#define LINSTACK_INLINE inline __attribute__((always_inline))
+#define LINSTACK_ALWAYS __attribute__((always_inline))
+#define LINSTACK_INLINE inline LINSTACK_ALWAYS
 
 constexpr int kLanes = LINSTACK_LANES;
 
@@ -76,6 +77,17 @@ LINSTACK_INLINE void for_each_vector(Index size, Body body) {
   Index at = 0;
   for (; at + kLanes <= size; at += kLanes) body(at, Whole{});
   if (at < size) body(at, Partial{size - at});
+}
+
+// The same, but for whole vectors the body takes `Count` at a time: body(at, count, part).
+template <int Count, class Body>
+LINSTACK_INLINE void for_each_bundle(Index size, Body body) {
+  Index at = 0;
+  for (; at + Count * kLanes <= size; at += Count * kLanes)
+    body(at, std::integral_constant<int, Count>{}, Whole{});
+  for_each_vector(size - at, [&](Index offset, auto part) LINSTACK_ALWAYS {
+    body(at + offset, std::integral_constant<int, 1>{}, part);
+  });
 }
 
 // Four floats from each of rows[0], rows[4], rows[8] and so on, side by side.

@@ -53,4 +53,4 @@ def prepare(groups: Groups) -> Groups:
 def sums_scale_gradients_from_rows(groups: Groups, dy: Tensor, weight: Tensor) -> bool:
     # A pass over the weight costs about as much as multiplying it by a dozen rows.
     outputs, inputs = weight.shape
-    return inputs >= 16 and outputs >= 16 and dy.numel() < 12 * groups.size * outputs
+    return min(inputs, outputs) >= 8 and dy.numel() < 12 * groups.size * outputs
