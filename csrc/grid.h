@@ -21,6 +21,7 @@ struct Extent {
 
 struct Grid {
   Cuts sizes, granules;
+  Index most_rows;  // of any group, where sizes[kRows] is their mean
   Cuts cuts{1, 1, 1, 1};
   Index threads = 1;
 
@@ -29,6 +30,17 @@ struct Grid {
   Extent task_extent() const {
     const auto share = [&](Axis axis) { return static_cast<double>(sizes[axis]) / cuts[axis]; };
     return {share(kGroups), share(kRows), share(kOutputs), share(kInputs)};
+  }
+
+  // A grid whose average task is as large as the task with the largest group is in this one.
+  Grid at_its_heaviest() const {
+    Grid heavy = *this;
+    heavy.sizes[kRows] += (most_rows - sizes[kRows]) * cuts[kGroups] / sizes[kGroups];
+    return heavy;
+  }
+
+  Index most_cuts(int axis) const {
+    return ceil_div(axis == kRows ? most_rows : sizes[axis], granules[axis]);
   }
 
   Cuts position(Index task) const {
@@ -56,7 +68,10 @@ Grid plan(Grid grid, const std::array<bool, kAxes>& may_cut, Cost task_cost) {
     const bool even =
         tasks % grid.threads == 0 && candidate.sizes[kGroups] % candidate.cuts[kGroups] == 0;
     const double rounds = std::max(1., static_cast<double>(tasks) / grid.threads);
-    return (rounds + (even ? 0.2 : 0.6)) * (task_cost(candidate) + kTaskCost);
+    const double mean = task_cost(candidate) + kTaskCost;
+    const double heaviest = task_cost(candidate.at_its_heaviest()) + kTaskCost;
+    return std::max(rounds * mean, heaviest) +
+           (even && heaviest < 1.2 * mean ? 0.2 : 0.6) * heaviest;
   };
   Grid best = grid;
   double best_duration = duration(best);
@@ -65,8 +80,7 @@ Grid plan(Grid grid, const std::array<bool, kAxes>& may_cut, Cost task_cost) {
     double finer_duration = std::numeric_limits<double>::infinity();
     for (int axis = 0; axis < kAxes; ++axis) {
       Grid candidate = grid;
-      candidate.cuts[axis] =
-          std::min(2 * grid.cuts[axis], ceil_div(grid.sizes[axis], grid.granules[axis]));
+      candidate.cuts[axis] = std::min(2 * grid.cuts[axis], grid.most_cuts(axis));
       if (!may_cut[axis] || candidate.cuts[axis] <= grid.cuts[axis]) continue;
       const double candidate_duration = duration(candidate);
       if (candidate_duration < finer_duration)

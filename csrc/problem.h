@@ -163,7 +163,7 @@ class Cursor {
   Range left_{0, 0};
 };
 
-constexpr std::size_t kScratchBytes = 3 << 19;
+constexpr std::size_t kScratchBytes = 5 << 18;
 
 // The kernels of one instruction set. `scratch` is kScratchBytes on a 64-byte boundary.
 struct Kernels {

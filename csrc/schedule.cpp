@@ -18,8 +18,11 @@ constexpr double kPartialFloats = 8 << 20;  // the most that the copies of a res
 template <class Job>
 Grid whole(const Job& job, Cuts granules) {
   const Grouping& grouping = job.grouping;
-  return {{grouping.groups, ceil_div(grouping.total, grouping.groups), job.outputs, job.inputs},
-          granules};
+  const Index mean = ceil_div(grouping.total, grouping.groups);
+  Index most = mean;
+  for (Index group = 0; grouping.starts && group < grouping.groups; ++group)
+    most = std::max(most, grouping.count(group));
+  return {{grouping.groups, mean, job.outputs, job.inputs}, granules, most};
 }
 
 double multiply_cost(const Kernels& kernels, const Extent& task) {

@@ -1,7 +1,7 @@
 // One task of a Reduction. z exists only as a chunk that stays in cache: the product writes it, and
 // it is either folded into y or turned into its own gradient and multiplied twice more.
 
-constexpr Index kChunkRows = kBlockColumns, kChunkStride = kChunkColumns + kLine;
+constexpr Index kChunkRows = 256, kChunkStride = kChunkColumns + kLine;
 constexpr int kBundle = 4;
 constexpr std::int32_t kSignBit = std::numeric_limits<std::int32_t>::min();
 

@@ -1,0 +1,73 @@
+"""The code in the README, the manual, the docstrings, the examples and the benchmark runs."""
+
+import doctest
+import re
+
+import pytest
+import torch
+
+import linstack
+
+from .support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = [getattr(linstack, name) for name in linstack.__all__ if name != "functional"]
+PUBLIC += [getattr(linstack.functional, name) for name in linstack.functional.__all__]
+
+
+def _code(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if _code(page)], ids=lambda page: page.name
+)
+def test_pages(page):
+    exec(compile(_code(page), page, "exec"), {})
+
+
+def test_links_between_pages():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
+def test_docstrings(public):
+    names = {"torch": torch, "linstack": linstack} | {each.__name__: each for each in PUBLIC}
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(public, module=False, globs=names):
+        runner.run(test)
+    assert runner.tries > 0
+    assert runner.failures == 0
+
+
+def test_the_demo_learns(tmp_path):
+    plot = tmp_path / "plot.png"
+    output = run_python("examples/mnist.py", "--epochs", 3, "--seeds", 1, "--plot", plot)
+    accuracies = [float(number) for number in re.findall(r"([\d.]+)%", output)]
+    assert len(accuracies) == 7
+    assert min(accuracies) > 80
+    assert f"cpu ({linstack.backends()['cpu']})" in output
+    assert plot.exists()
+
+
+@pytest.mark.parametrize(
+    ("tables", "shape"),
+    [(["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32"), (["routed-skewed"], "8,2,3,16,32")],
+)
+def test_the_benchmark_reports_each_table(tmp_path, tables, shape):
+    report = tmp_path / "report.md"
+    run_python(
+        "-m",
+        "benchmarks",
+        *tables,
+        "--quick",
+        "--seconds=0.001",
+        "--shape",
+        shape,
+        "--output",
+        report,
+    )
+    assert re.findall(r"### (.*)", report.read_text()) == tables
+    assert report.with_suffix(".png").exists()
