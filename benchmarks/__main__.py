@@ -1,6 +1,7 @@
 """Times linstack against its peers, and writes a report and a plot."""
 
 import argparse
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,9 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
     torch.manual_seed(0)
     case = table.build(shape, like)
     candidates = {name: build() for name, build in case.builders.items()}
+    if candidates[OURS].optimizer is None:
+        for backend in ["aten", "triton"] if like["device"].type == "cuda" else ["aten"]:
+            candidates[f"{OURS} {backend}"] = dataclasses.replace(candidates[OURS], backend=backend)
     if not (options.quick or options.no_compile):
         torch.compiler.reset()  # past a few shapes, Dynamo would silently stop compiling
         candidates |= {f"{name} compiled": candidates[name].compiled() for name in table.compiled}

@@ -47,7 +47,6 @@ def build(shape: Shape, like: dict[str, Any]) -> Case:
 
     builders = {
         OURS: lambda: Candidate.of(ours, x),
-        f"{OURS} aten": lambda: Candidate.of(ours, x, backend="aten"),
         "original": original,
         "TabM": tabm,
         "baddbmm": lambda: Candidate(baddbmm, x, [weight, bias]),

@@ -41,7 +41,6 @@ def build(shape: Shape, like: dict[str, Any]) -> Case:
 
     builders = {
         OURS: lambda: Candidate.of(ours, x),
-        f"{OURS} aten": lambda: Candidate.of(ours, x, backend="aten"),
         f"{OURS} member_dim=-2": ours_like_tabm,
         "original": original,
         "TabM": tabm,

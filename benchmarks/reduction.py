@@ -36,7 +36,6 @@ def build(shape: Shape, like: dict[str, Any], shared: bool, reduce: str) -> Case
 
     builders = {
         OURS: lambda: Candidate(ours, x, parameters),
-        f"{OURS} aten": lambda: Candidate(ours, x, parameters, "aten"),
         "eager": lambda: Candidate(lambda x: fold(layer(x), 1), x, parameters),
     }
     multiplies_once = shared and reduce != "logsumexp"

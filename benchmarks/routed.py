@@ -42,9 +42,9 @@ def build(shape: Shape, like: dict[str, Any], skewed: bool) -> Case:
     if skewed:  # one stack gets four fifths of the rows
         index[torch.rand(rows, picks) < 0.8] = stacks // 2
 
-    def of_layer(layer: torch.nn.Module, backend: str | None = None) -> Candidate:
+    def of_layer(layer: torch.nn.Module) -> Candidate:
         call = functools.partial(layer, stack_subset=index)
-        return Candidate(call, x, list(layer.parameters()), backend)
+        return Candidate(call, x, list(layer.parameters()))
 
     def original() -> Candidate:
         layer = original_stacked()(stacks, inputs, outputs, **like)
@@ -55,7 +55,6 @@ def build(shape: Shape, like: dict[str, Any], skewed: bool) -> Case:
 
     builders = {
         OURS: lambda: of_layer(ours),
-        f"{OURS} aten": lambda: of_layer(ours, "aten"),
         "original": original,
         "sort, loop": lambda: by_hand(_sorted_loop),
         "grouped_mm": lambda: by_hand(_grouped_mm),
