@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Two files need large packages, and have targets of their own.
+TEST := $(BIN)/python -m pytest -q --ignore tests/test_drvi.py --ignore tests/test_pretrained.py
 
-.PHONY: setup test lint demo bench bench-quick gpu scvi test-drvi demo-drvi bench-models
+.PHONY: setup test lint demo bench bench-quick gpu scvi test-drvi test-pretrained demo-drvi bench-models
 
 setup: .venv/.linstack
 
@@ -27,13 +29,20 @@ setup: .venv/.linstack
 	$(PIP) --no-deps --ignore-requires-python scvi-tools==1.5.3
 	touch $@
 
+.venv/.transformers: .venv/.tools
+	$(PIP) 'transformers>=5,<6'
+	touch $@
+
 scvi: setup .venv/.scvi
 
 test: setup
-	$(BIN)/python -m pytest -q --ignore tests/test_drvi.py
+	$(TEST)
 
 test-drvi: scvi
 	$(BIN)/python -m pytest -q tests/test_drvi.py
+
+test-pretrained: setup .venv/.transformers
+	$(BIN)/python -m pytest -q tests/test_pretrained.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -57,5 +66,5 @@ bench-models: scvi
 
 gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(BIN)/python -m pytest -q --ignore tests/test_drvi.py
+	$(TEST)
 	$(BIN)/python -m benchmarks --device cuda --output results/gpu.md

@@ -47,7 +47,7 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
     torch.manual_seed(0)
     case = table.build(shape, like)
     candidates = {name: build() for name, build in case.builders.items()}
-    if candidates[OURS].optimizer is None:
+    if table.backends:
         for backend in ["aten", "triton"] if like["device"].type == "cuda" else ["aten"]:
             candidates[f"{OURS} {backend}"] = dataclasses.replace(candidates[OURS], backend=backend)
     if not (options.quick or options.no_compile):
@@ -81,7 +81,7 @@ def main() -> None:
     for table in tables or (MAIN if options.quick else LAYERS):
         shapes = [tuple(map(int, text.split(","))) for text in options.shape or ()] or table.shapes
         if options.quick and not options.shape:
-            shapes = [shape for shape in shapes if math.prod(shape) < 3e9]
+            shapes = [shape for shape in shapes if math.prod(shape[:5]) < 3e9]
         shapes = [(rows * options.rows, *rest) for rows, *rest in shapes]
         progress = tqdm(shapes, table.name, leave=False, disable=None)
         rows = [_measure(table, shape, like, options) for shape in progress]

@@ -71,6 +71,7 @@ class Table:
     compiled: Sequence[str] = ()  # the peers that also run under torch.compile
     targets: Sequence[Target] = ()
     gpu_targets: Sequence[Target] = ()
+    backends: bool = True  # whether to time each backend too, forced by name
     scaling: bool = False  # the later shapes are ten times the first along one axis
 
 

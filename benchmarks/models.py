@@ -62,6 +62,7 @@ TABLES = [
         [(256, 32, 50, 512), (256, 32, 50, 128)],
         functools.partial(_tabm, arch_type=name),
         ["plain"],
+        backends=False,
     )
     for name in ("tabm", "tabm-packed")
 ] + [
@@ -71,6 +72,7 @@ TABLES = [
         _DRVI_SHAPES,
         functools.partial(_drvi, reuse=reuse),
         ["plain"],
+        backends=False,
         targets=[Target("plain", "train", goal)],
     )
     for name, reuse, goal in (("drvi", "everywhere", 1.4), ("drvi-per-split", "nowhere", 1))

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from torch import nn
 
@@ -15,8 +16,16 @@ def original_stacked() -> type[nn.Module]:
     return StackedLinearLayer
 
 
-@functools.cache
 def original_batch_linear() -> type[nn.Module]:
+    return original_batch_layer("BatchLinear")
+
+
+def original_batch_layer(name: str) -> type[nn.Module]:
+    return getattr(_batch_layers(), name)
+
+
+@functools.cache
+def _batch_layers() -> ModuleType:
     """Loaded by path: torch-uncertainty's own `__init__` needs torchvision and Lightning."""
     package = importlib.util.find_spec("torch_uncertainty")
     if package is None:
@@ -27,4 +36,4 @@ def original_batch_linear() -> type[nn.Module]:
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module  # for pickle
     spec.loader.exec_module(module)
-    return module.BatchLinear
+    return module

@@ -16,7 +16,7 @@ class Row:
     def resolve(self, peer: str, mode: str) -> str:
         if peer not in (FASTEST, FASTEST_OTHER):
             return peer
-        among = [name for name in self.peers if peer == FASTEST or "original" not in name]
+        among = [name for name in self.peers if peer == FASTEST or name != "original"]
         return min(among, key=self.figures[mode].__getitem__)
 
     def ratio(self, peer: str, mode: str, ours: str = OURS) -> float | None:

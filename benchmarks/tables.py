@@ -1,6 +1,6 @@
 """Every table, by name."""
 
-from . import dense, models, rank_one, reduction, routed
+from . import convolution, dense, ensembles, models, rank_one, reduction, routed
 
 MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
 LAYERS = [
@@ -8,6 +8,8 @@ LAYERS = [
     routed.SKEWED,
     reduction.MEAN_SHARED,
     reduction.SUM_PER_STACK,
+    ensembles.ENSEMBLES,
+    *convolution.TABLES,
     dense.ODD_WIDTHS,
     dense.DENSE_OTHER,
     rank_one.RANK_ONE_OTHER,

@@ -37,7 +37,8 @@ def test_docstrings(public):
     names = {"torch": torch, "linstack": linstack} | {each.__name__: each for each in PUBLIC}
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(public, module=False, globs=names):
-        runner.run(test)
+        if "child_class" not in test.name:  # one of torch's
+            runner.run(test)
     assert runner.tries > 0
     assert runner.failures == 0
 
@@ -52,9 +53,25 @@ def test_the_demo_learns(tmp_path):
     assert plot.exists()
 
 
+def test_lifelong_learning_forgets_nothing():
+    output = run_python("examples/lifelong.py", "--tasks", 2, "--epochs", 3)
+    assert output.endswith("earlier task: 0.0\n")
+    assert min(float(number) for number in re.findall(r"([\d.]+)%", output)[:6]) > 60
+
+
+def test_the_best_of_many():
+    output = run_python("examples/best_of_many.py", "--models", 4, "--keep", 2, "--epochs", 2)
+    accuracies = [float(number) for number in re.findall(r"([\d.]+)%", output)]
+    assert len(accuracies) == 5
+    assert min(accuracies) > 80
+
+
 @pytest.mark.parametrize(
     ("tables", "shape"),
-    [(["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32"), (["routed-skewed"], "8,2,3,16,32")],
+    [
+        (["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32"),
+        (["routed-skewed", "ensembles", "conv1d"], "8,2,3,16,32"),
+    ],
 )
 def test_the_benchmark_reports_each_table(tmp_path, tables, shape):
     report = tmp_path / "report.md"

@@ -1,20 +1,60 @@
 """Many linear layers in one pass."""
 
 from . import functional
+from ._ensemble.convert import convert
+from ._ensemble.freeze import freeze
+from ._ensemble.hooks import _feed_every_stack, _KeepBuffers
+from ._ensemble.members import add_members, member_view, select_members
+from ._ensemble.stack import stack
+from ._ensemble.training import clip_grad_norm_, init_members_, param_groups
+from ._ensemble.unstack import unstack
+from ._ensemble.wrapper import BatchEnsemble, batch_ensemble
 from ._interop.accelerate import accelerate
 from ._interop.subclass import _new_accelerated
+from ._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
 from ._layers.batch_linear import BatchLinear
 from ._layers.stacked_linear import StackedLinearLayer
+from ._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
 from ._ops.selection import backends, use_backend
 
 __all__ = [
+    "BatchConv1d",
+    "BatchConv2d",
+    "BatchConvTranspose2d",
+    "BatchEnsemble",
     "BatchLinear",
+    "StackedBatchNorm1d",
+    "StackedLayerNorm",
     "StackedLinearLayer",
     "accelerate",
+    "add_members",
     "backends",
+    "batch_ensemble",
+    "clip_grad_norm_",
+    "convert",
+    "freeze",
     "functional",
+    "init_members_",
+    "member_view",
+    "param_groups",
+    "select_members",
+    "stack",
+    "unstack",
     "use_backend",
 ]
 
 # Pickles name these by their module: give them the public one, so that files may move.
-BatchLinear.__module__ = StackedLinearLayer.__module__ = _new_accelerated.__module__ = __name__
+for _pickled in (
+    BatchConv1d,
+    BatchConv2d,
+    BatchConvTranspose2d,
+    BatchEnsemble,
+    BatchLinear,
+    StackedBatchNorm1d,
+    StackedLayerNorm,
+    StackedLinearLayer,
+    _feed_every_stack,
+    _KeepBuffers,
+    _new_accelerated,
+):
+    _pickled.__module__ = __name__

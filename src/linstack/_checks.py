@@ -154,6 +154,21 @@ def check_rank_one(
     return members
 
 
+@untraced
+def check_images(x: Tensor, r: Tensor, spatial_dims: int) -> None:
+    check_tensor("the input", x)
+    if x.dim() != spatial_dims + 2 or x.shape[1] != r.shape[1]:
+        sizes = "length" if spatial_dims == 1 else "height, width"
+        raise _shape_error("an input", f"(rows, {r.shape[1]}, {sizes})", x)
+
+
+@untraced
+def check_stacked_features(x: Tensor, stacks: int, width: int) -> None:
+    check_tensor("the input", x)
+    if x.dim() < 2 or x.shape[-1] != width or not _fits(x.shape[-2], stacks):
+        raise _shape_error("an input", f"(..., {stacks} or 1, {width})", x)
+
+
 def promoted(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` as `dtype` if that loses nothing by torch's rules; otherwise unchanged."""
     return x.to(dtype) if torch.promote_types(x.dtype, dtype) == dtype else x

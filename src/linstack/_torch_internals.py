@@ -21,7 +21,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
-_is_tracing = torch._C._is_tracing
+is_tracing = torch._C._is_tracing
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
@@ -29,7 +29,7 @@ def is_watched() -> bool:
     """Whether a compiler, tracer, transform or mode follows the operations. It sees no kernel."""
     return bool(
         is_compiling()
-        or _is_tracing()
+        or is_tracing()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack()
@@ -64,7 +64,7 @@ def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(check)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if is_compiling() or not _is_tracing():
+        if is_compiling() or not is_tracing():
             return check(*args, **kwargs)
         state = torch._C._get_tracing_state()
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
@@ -115,6 +115,34 @@ def runs_only_forward(module: nn.Module) -> bool:
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
     )
+
+
+def call_changers(module: nn.Module) -> list[Any]:
+    """What was attached to this one module to change its calls: hooks, or another `forward`."""
+    tables = module._forward_pre_hooks, module._forward_hooks
+    found = [
+        hook
+        for table in (*tables, module._backward_pre_hooks, module._backward_hooks)
+        for hook in table.values()
+    ]
+    found += [module.forward] if "forward" in module.__dict__ else []
+    return [hook for hook in found if hook is not _marker_hook]
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The dictionaries that hold the hooks around a call, and their options."""
+    return [
+        table
+        for name, table in vars(module).items()
+        if name.startswith(("_forward_", "_backward_")) and isinstance(table, dict)
+    ]
+
+
+def remove_hooks(module: nn.Module, which: Callable[[Any], bool]) -> None:
+    tables = hook_tables(module)
+    for key in [key for table in tables for key, hook in table.items() if which(hook)]:
+        for table in tables:
+            table.pop(key, None)
 
 
 _MARKER_KEY = -1  # torch numbers its own hooks from 0

@@ -140,7 +140,8 @@ def _cheapest_depth(counts: list[int], weight: Tensor) -> int:
     call = _CALL_CPU if weight.is_cpu else _CALL_ACCELERATOR
     row = outputs * inputs + _MOVE * (outputs + inputs)
     rows = sum(counts)
-    costs, in_longer_stacks = {}, 0
+    costs: dict[int, int] = {}
+    in_longer_stacks = 0
     for longer, depth in enumerate([*sorted(counts, reverse=True), 0]):
         all_rows = stacks * depth + in_longer_stacks - longer * depth
         if all_rows <= 4 * rows or not depth:  # so that memory follows the batch

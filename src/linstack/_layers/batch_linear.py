@@ -1,21 +1,19 @@
 """BatchEnsemble's linear layer: one shared weight, and a rank-1 factor for each member."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import _checks, _rows
 from .._indices import IndexLike
 from .._ops import reference
-from .._torch_internals import NeverBypassed, child, is_plain_linear, parameter
+from .._torch_internals import child, is_plain_linear, parameter
 from ..functional import batch_linear
-from .scale_init import check_init, init_scale_
+from .rank_one import RankOneLayer
 from .sources import linear_arguments
 
 
-class BatchLinear(NeverBypassed):
+class BatchLinear(RankOneLayer):
     """An ensemble of `num_estimators` linear layers for about the price of one.
 
     A drop-in for the class of this name in torch-uncertainty. Member m computes
@@ -42,10 +40,8 @@ class BatchLinear(NeverBypassed):
     __constants__ = ("in_features", "out_features", "num_estimators")
     in_features: int
     out_features: int
-    num_estimators: int
-    r_group: Tensor
-    s_group: Tensor
-    bias: Tensor | None
+    linear: nn.Linear
+    child_name, child_class = "linear", nn.Linear
 
     def __init__(
         self,
@@ -59,22 +55,13 @@ class BatchLinear(NeverBypassed):
         init: str | float = "normal",
         member_dim: int = 0,
     ) -> None:
-        super().__init__()
+        super().__init__(num_estimators, init)
         self.in_features = _checks.check_count("in_features", in_features, 0)
         self.out_features = _checks.check_count("out_features", out_features, 0)
-        self.num_estimators = _checks.check_count("num_estimators", num_estimators, 1)
-        self.init = check_init(init)
         _checks.check_member_dim(member_dim)
         self.member_dim = member_dim
-
-        def for_each_member(width: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(self.num_estimators, width, device=device, dtype=dtype))
-
-        self.linear = nn.Linear(self.in_features, self.out_features, False, device, dtype)
-        self.r_group = for_each_member(self.in_features)
-        self.s_group = for_each_member(self.out_features)
-        self.register_parameter("bias", for_each_member(self.out_features) if bias else None)
-        self.reset_parameters()
+        linear = nn.Linear(self.in_features, self.out_features, False, device, dtype)
+        self._create_parameters(linear, self.in_features, self.out_features, bias)
 
     @classmethod
     def from_linear(
@@ -94,33 +81,14 @@ class BatchLinear(NeverBypassed):
             >>> BatchLinear.from_linear(torch.nn.Linear(20, 30), 3, init="ones").bias.shape
             torch.Size([3, 30])
         """
-        layer = cls(**linear_arguments(linear), num_estimators=num_estimators, init=init)
-        if not keep_weights:
-            return layer
-        for own, source in ((layer.weight, linear.weight), (layer.bias, linear.bias)):
-            if own is not None:
-                own.detach().copy_(source.detach())
-                own.requires_grad_(source.requires_grad)
-        return layer.train(linear.training)
+        return cls._from(linear, num_estimators, init, keep_weights)
 
-    @property
-    def weight(self) -> Tensor:
-        """The shared weight, (out_features, in_features). It lives in `linear`."""
-        return self.linear.weight
+    @classmethod
+    def _arguments_like(cls, source: nn.Linear) -> dict[str, Any]:
+        return linear_arguments(source)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":  # nn.Module would register a second parameter
-            self.linear.weight = value
-        else:
-            super().__setattr__(name, value)
-
-    def reset_parameters(self) -> None:
-        """Draw `r_group`, `s_group` and the bias afresh. `linear` has its own method for this."""
-        init_scale_(self.r_group, self.init)
-        init_scale_(self.s_group, self.init)
-        if self.bias is not None:
-            bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
-            nn.init.uniform_(self.bias, -bound, bound)
+    def _fan_in(self) -> int:
+        return self.in_features  # whatever has replaced the child
 
     def forward(self, inputs: Tensor, *, member: IndexLike | None = None) -> Tensor:
         """See `functional.batch_linear` for the shapes, and for which member gets which row."""

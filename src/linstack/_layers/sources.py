@@ -5,17 +5,17 @@ from typing import Any
 from torch import nn
 
 
+def common_arguments(source: Any, kind: type[nn.Module]) -> dict[str, Any]:
+    if not isinstance(source, kind):
+        raise TypeError(f"expected an nn.{kind.__name__}, got {type(source).__name__}")
+    weight: Any = source.weight
+    if nn.parameter.is_lazy(weight):
+        raise ValueError(f"expected a layer that has its weights, got {source}: call it once first")
+    return {"bias": source.bias is not None, "device": weight.device, "dtype": weight.dtype}
+
+
 def linear_arguments(linear: nn.Linear) -> dict[str, Any]:
     """The keyword arguments that build a layer like `linear`."""
-    if not isinstance(linear, nn.Linear):
-        raise TypeError(f"expected an nn.Linear, got {type(linear).__name__}")
-    weight = linear.weight
-    if nn.parameter.is_lazy(weight):
-        raise ValueError(f"expected a layer that has its weights, got {linear}: call it once first")
-    return {
-        "in_features": weight.shape[1],
-        "out_features": weight.shape[0],
-        "bias": linear.bias is not None,
-        "device": weight.device,
-        "dtype": weight.dtype,
-    }
+    common = common_arguments(linear, nn.Linear)
+    outputs, inputs = linear.weight.shape
+    return {"in_features": inputs, "out_features": outputs, **common}

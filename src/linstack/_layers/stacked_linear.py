@@ -11,10 +11,11 @@ from .._checks import check_count
 from .._indices import IndexLike
 from .._torch_internals import parameter
 from ..functional import stacked_linear
+from .members import HasMembers
 from .sources import linear_arguments
 
 
-class StackedLinearLayer(nn.Module):
+class StackedLinearLayer(HasMembers):
     """`n_stacks` independent linear layers that run in one pass.
 
     A drop-in for the class of this name in scvi-tools. Stack k computes
@@ -112,6 +113,9 @@ class StackedLinearLayer(nn.Module):
             stack_subset=stack_subset,
             reduce=reduce,
         )
+
+    def plain_member(self, member: int) -> nn.Module:
+        return self._filled(nn.Linear(self.in_features, self.out_features, device="meta"), member)
 
     def extra_repr(self) -> str:
         return (

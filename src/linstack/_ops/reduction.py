@@ -12,7 +12,7 @@ from .._backends.kernel import Reducer
 from .._groups import Groups
 from .._torch_internals import bare_apply
 from . import reference, replay
-from .linear import kernel_linear
+from .linear import grouped_linear, kernel_linear
 from .selection import backend_for
 
 
@@ -28,6 +28,9 @@ def reduced_linear(
 
     The backward pass may need the result, which is at least float32: copy it before handing it out.
     """
+    outputs, inputs = weight.shape[-2:]
+    if outputs < 16 and 4 * outputs <= inputs:  # z is far smaller than x, and too thin for a tile
+        return reference.fold(grouped_linear(x, weight, None, None, bias, groups), shape, logsumexp)
     backend = backend_for("reduce" if groups.index is None else "routed", x, weight, bias)
     if backend is reference or not x.numel() or not weight.numel():
         return reference.reduced(x, weight, bias, groups, shape, logsumexp)

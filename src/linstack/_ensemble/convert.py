@@ -1,0 +1,170 @@
+"""Turns the layers of a model into rank-1 ensembles."""
+
+import collections
+import warnings
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .._checks import check_count
+from .._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
+from .._layers.batch_linear import BatchLinear
+from .._layers.rank_one import RankOneLayer
+from .._layers.scale_init import check_init
+from .._torch_internals import call_changers
+from .axis import Model, check_module, label
+from .bypass import bypassed_children
+
+Filter = str | type | Iterable[str | type] | None
+_KINDS: list[type[RankOneLayer]] = [BatchLinear, BatchConv2d, BatchConv1d, BatchConvTranspose2d]
+
+
+def convert(
+    model: Model,
+    num_estimators: int,
+    *,
+    init: str | float = "normal",
+    keep_weights: bool = True,
+    include: Filter = None,
+    exclude: Filter = None,
+) -> Model:
+    """Replace the layers inside `model` by rank-1 ensembles, in place, and return it.
+
+    Each keeps its weight, the very Parameter, so ties hold. On an error nothing has changed. A
+    layer that would not work as an ensemble stays shared, with a warning.
+
+    Args:
+        init: As in `BatchLinear`. Only "ones" keeps the model's function.
+        keep_weights: False draws new weights.
+        include, exclude: fnmatch patterns on the names of modules, or classes. A match covers all
+            that is inside it. By default every `nn.Linear` and `nn.Conv2d` is included; `include`
+            also reaches `nn.Conv1d` and `nn.ConvTranspose2d`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 2))
+        >>> [type(layer).__name__ for layer in convert(model, 4, exclude="1")]
+        ['BatchLinear', 'Linear']
+    """
+    check_module(model)
+    members, init = check_count("num_estimators", num_estimators, 1), check_init(init)
+    check_members_agree(model, members)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    places = _places(modules, (nn.Linear, nn.Conv2d) if include is None else include, exclude)
+    layers = {source: _kind(source)._from(source, members, init, keep_weights) for source in places}
+
+    uses = collections.Counter(p for m in model.modules() for p in m.parameters(recurse=False))
+    biases: dict[Any, Any] = {}
+    for source, layer in layers.items():
+        if not keep_weights and uses[source.weight] > 1:
+            with torch.no_grad():
+                source.weight.copy_(layer.weight)
+        if keep_weights or uses[source.weight] > 1:
+            layer.weight = source.weight
+        layer.weight.requires_grad_(source.weight.requires_grad)
+        if layer.bias is not None:
+            layer.bias.requires_grad_(source.bias.requires_grad)
+            layer.bias = biases.setdefault(source.bias, layer.bias)
+        layer.train(source.training)
+        for name in places[source]:
+            parent, _, own_name = name.rpartition(".")
+            setattr(modules[parent], own_name, layer)
+    return model
+
+
+def check_members_agree(model: nn.Module, members: int) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, RankOneLayer) and module.num_estimators != members:
+            raise ValueError(
+                f"expected layers for {members} members, but {label(name, module)} "
+                f"has {module.num_estimators}"
+            )
+
+
+def _kind(module: nn.Module) -> Any:
+    return next((kind for kind in _KINDS if isinstance(module, kind.child_class)), None)
+
+
+def _lineage(name: str) -> list[str]:
+    """The names of the model, and of each module from there down to this one."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def _matching(modules: dict[str, nn.Module], argument: str, filters: Filter) -> set[str]:
+    names = set()
+    for wanted in [filters] if isinstance(filters, (str, type)) else filters or ():
+        if isinstance(wanted, type):
+            names |= {name for name, module in modules.items() if isinstance(module, wanted)}
+        elif not isinstance(wanted, str):
+            raise TypeError(f"expected {argument} to hold patterns or classes, got {wanted!r}")
+        elif found := {name for name in modules if fnmatchcase(name, wanted)}:
+            names |= found
+        else:
+            warnings.warn(f"no module has a name like {wanted!r} in {argument}", stacklevel=4)
+    return names
+
+
+def _places(
+    modules: dict[str, nn.Module], include: Filter, exclude: Filter
+) -> dict[Any, list[str]]:
+    """The layers to convert, each with all the names that it has."""
+    if _kind(modules[""]):
+        raise ValueError(
+            f"cannot replace {label('', modules[''])} in place: put it in an nn.Sequential, or use "
+            f"{_kind(modules['']).__name__}'s from_ method"
+        )
+    included, excluded = (
+        _matching(modules, "include", include),
+        _matching(modules, "exclude", exclude),
+    )
+    excluded |= _matching(modules, "exclude", RankOneLayer)
+    names = collections.defaultdict(list)
+    for name, module in modules.items():
+        if _kind(module):
+            names[module].append(name)
+
+    places, skipped = {}, []
+    for module, own_names in names.items():
+        around = {outer for name in own_names for outer in _lineage(name)}
+        if around & excluded or not around & included:
+            continue
+        for outer in around:
+            attention = getattr(modules[outer], "self_attn", None)
+            if getattr(attention, "batch_first", True) is False:
+                raise ValueError(
+                    f"{label(outer, modules[outer])} has batch_first=False, and its members would "
+                    "share out the positions of a sequence instead of the batch"
+                )
+        if obstacle := _obstacle(modules, module, own_names):
+            skipped.append(f"{own_names[0]} ({obstacle})")
+        else:
+            places[module] = own_names
+    if not places:
+        reasons = f": it cannot convert {', '.join(skipped)}" if skipped else ""
+        raise ValueError(f"found no layer to convert in {type(modules['']).__name__}{reasons}")
+    if skipped:
+        warnings.warn(
+            f"these layers stay shared by all members: {', '.join(skipped)}", stacklevel=3
+        )
+    return places
+
+
+def _obstacle(modules: dict[str, nn.Module], module: Any, names: list[str]) -> str | None:
+    if nn.parameter.is_lazy(module.weight):
+        raise ValueError(
+            f"expected {label(names[0], module)} to have its weights: call it once first"
+        )
+    if type(module).forward is not _kind(module).child_class.forward:
+        return "it has its own forward"
+    if parametrize.is_parametrized(module) or call_changers(module):
+        return "it has hooks, or is pruned or parametrized"
+    for name in names:
+        for outer in _lineage(name)[:-1]:
+            cls: Any = type(modules[outer])
+            if name.removeprefix(outer).lstrip(".") in bypassed_children(cls):
+                return f"{cls.__name__} reads its weight without calling it"
+    return None

@@ -1,0 +1,127 @@
+"""Keeps members as they are while an optimizer trains the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .._indices import IndexLike
+from .axis import count_members, member_tensors
+from .hooks import _KeepBuffers
+from .members import chosen_members
+
+
+class FreezeHandle:
+    def __init__(self, handles: list[RemovableHandle]) -> None:
+        self._handles = handles
+
+    def remove(self) -> None:
+        """End the freeze."""
+        for handle in self._handles:
+            handle.remove()
+
+    def __enter__(self) -> "FreezeHandle":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def freeze(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    members: IndexLike = (),
+    shared: bool = False,
+) -> FreezeHandle:
+    """Keep the values of some members bit-identical under `optimizer`, running statistics included.
+
+    A gradient of zero would not do that: weight decay and momentum still move a value.
+
+    Args:
+        members: Those to freeze.
+        shared: Also freeze all that has no member axis. Only then do the frozen members of a
+            rank-1 ensemble keep their outputs.
+
+    Returns:
+        A handle whose `remove()` ends the freeze. It is also a context manager.
+
+    Example:
+        >>> layer = linstack.BatchLinear(8, 2, num_estimators=3)
+        >>> optimizer = torch.optim.AdamW(layer.parameters())
+        >>> before = layer.r_group[0].clone()
+        >>> with freeze(layer, optimizer, members=[0, 1], shared=True):
+        ...     layer(torch.randn(6, 8)).sum().backward()
+        ...     optimizer.step()
+        >>> torch.equal(layer.r_group[0], before)
+        True
+    """
+    chosen = sorted(set(chosen_members("members", members, count_members(model))))
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"expected a torch optimizer, got {type(optimizer).__name__}")
+    with_members = {tensor for _, _, tensor in member_tensors(model)}
+
+    def frozen_rows(tensor: Tensor) -> Any:
+        return (chosen or None) if tensor in with_members else ... if shared else None
+
+    guard = _StepGuard({p: rows for p in model.parameters() if (rows := frozen_rows(p))})
+    handles = [
+        optimizer.register_step_pre_hook(guard.before_step),
+        optimizer.register_step_post_hook(guard.after_step),
+    ]
+    stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    for module in model.modules():
+        buffers = [(n, b) for n, b in module.named_buffers(recurse=False) if id(b) in stored]
+        if frozen := [(name, rows) for name, buffer in buffers if (rows := frozen_rows(buffer))]:
+            keep = _KeepBuffers(module, frozen)
+            handles += [module.register_forward_pre_hook(keep), module.register_forward_hook(keep)]
+    return FreezeHandle(handles)
+
+
+class _StepGuard:
+    """Hides the frozen rows' gradients from a step, and puts their values back after it."""
+
+    def __init__(self, rows: dict[Any, Any]) -> None:
+        self._rows = rows  # of each parameter: a list, or `...` for all
+        self._saved: dict[Tensor, Tensor] = {}
+
+    @torch.no_grad()
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        own = [p for group in optimizer.param_groups for p in group["params"] if p in self._rows]
+        self._clear_gradients(own)
+        # Torch's optimizers leave alone what has no gradient, but a closure brings new ones.
+        moving = [p for p in own if closure is not None or p.grad is not None]
+        self._saved = {p: p[self._rows[p]].clone() for p in moving}
+        if closure is None:
+            return args, kwargs
+        if len(args) > 1:
+            return (args[0], self._guarded(closure), *args[2:]), kwargs
+        return args, kwargs | {"closure": self._guarded(closure)}
+
+    def after_step(self, *_: Any) -> None:
+        self._restore()
+        self._saved = {}
+
+    def _guarded(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def evaluate() -> Any:
+            self._restore()
+            loss = closure()
+            self._clear_gradients(list(self._saved))
+            return loss
+
+        return evaluate
+
+    def _clear_gradients(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            if self._rows[parameter] is ...:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad[self._rows[parameter]] = 0
+
+    @torch.no_grad()
+    def _restore(self) -> None:
+        for parameter, values in self._saved.items():
+            parameter[self._rows[parameter]] = values

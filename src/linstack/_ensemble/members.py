@@ -1,0 +1,82 @@
+"""Ensembles with other members."""
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parametrize
+
+from .._checks import check_count
+from .._indices import IndexLike, positions
+from .._layers.members import HasMembers, like
+from .._torch_internals import hook_tables
+from .axis import Model, OneMember, count_members, member_tensors, resized
+
+
+def chosen_members(name: str, members: IndexLike, count: int) -> list[int]:
+    members = sorted(members) if isinstance(members, (set, frozenset)) else members
+    chosen = positions(name, members, count, torch.device("cpu"))
+    if chosen.dim() > 1:
+        raise IndexError(f"expected {name} to have one dimension, got shape {tuple(chosen.shape)}")
+    return chosen.view(-1).tolist()
+
+
+def select_members(model: Model, members: IndexLike) -> Model:
+    """A copy of an ensemble with only these members, in this order.
+
+    Example:
+        >>> select_members(linstack.StackedLinearLayer(5, 8, 2), [4, 0, 2]).n_stacks
+        3
+    """
+    chosen = chosen_members("members", members, count_members(model))
+    if not chosen:
+        raise ValueError(f"expected at least one member, got {members!r}")
+    return resized(model, len(chosen), lambda tensor: like(tensor, tensor.detach()[chosen]))
+
+
+def add_members(model: Model, count: int) -> Model:
+    """A copy of an ensemble with `count` new members after the old ones.
+
+    They start as the layers' constructors would start them. Where a layer took its bias from a
+    trained one, they get the members' mean bias; of a user's own stacked tensor, member 0's value.
+
+    Example:
+        >>> add_members(linstack.BatchLinear(8, 2, num_estimators=3), 2).num_estimators
+        5
+    """
+    old, count = count_members(model), check_count("count", count, 0)
+    rows = [*range(old), *[0] * count]
+    grown = resized(model, len(rows), lambda tensor: like(tensor, tensor.detach()[rows]))
+    before = {id(t): t.detach().clone() for _, _, t in member_tensors(grown)}
+    with torch.no_grad():
+        for layer in grown.modules():
+            if isinstance(layer, HasMembers) and count:
+                layer.reset_parameters()
+        for layer, name, tensor in member_tensors(grown):
+            tensor[:old] = before[id(tensor)][:old]
+            if name == "bias" and getattr(layer, "inherited_bias", False):
+                tensor[old:] = tensor[:old].mean(0)
+    return grown
+
+
+def member_view(model: Model, member: int) -> Model:
+    """One member of an ensemble, as an ensemble of one that has the very same parameters.
+
+    Its gradients go to `model`, and hooks on `model` run in it too. The other members get gradients
+    of zero, which weight decay and momentum ignore: `freeze` them. Save `model`, not the view.
+
+    Example:
+        >>> layer = linstack.StackedLinearLayer(3, 8, 2)
+        >>> member_view(layer, 1)(torch.randn(16, 1, 8)).sum().backward()
+        >>> layer.bias.grad[:, 0]
+        tensor([ 0., 16.,  0.])
+    """
+    chosen = chosen_members("member", member, count_members(model))
+    if len(chosen) != 1:
+        raise ValueError(f"expected one member, got {member!r}")
+    kept: list[object] = [*model.parameters(), *model.buffers()]
+    for module in model.modules():
+        kept += hook_tables(module)
+        kept += [value for value in vars(module).values() if isinstance(value, Tensor)]
+    view = resized(model, 1, lambda tensor: tensor, kept)
+    for module, name, _ in list(member_tensors(view)):
+        parametrize.register_parametrization(module, name, OneMember(chosen[0]), unsafe=True)
+    return view

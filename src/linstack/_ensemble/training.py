@@ -1,0 +1,123 @@
+"""Weight decay, clipping and initialisation that respect the member axis."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.rank_one import RankOneLayer
+from .._layers.stacked_linear import StackedLinearLayer
+from .axis import check_module, count_members, label, member_tensors
+
+
+def _check_amount(name: str, value: Any) -> None:
+    if not (isinstance(value, (Real, Tensor)) and value >= 0):  # type: ignore[operator]
+        raise ValueError(f"expected {name} to be a number from 0 up, got {value!r}")
+
+
+def param_groups(
+    model: nn.Module, *, weight_decay: float, member_lr: float | None = None
+) -> list[dict[str, Any]]:
+    """Groups for an optimizer, with no weight decay on r, s, biases, norms and other vectors.
+
+    Args:
+        member_lr: The learning rate of a rank-1 ensemble's r, s and bias.
+
+    Example:
+        >>> groups = param_groups(linstack.BatchLinear(8, 2, 3), weight_decay=0.1, member_lr=0.01)
+        >>> [(len(g["params"]), g["lr"]) for g in torch.optim.AdamW(groups, 0.001).param_groups]
+        [(1, 0.001), (3, 0.01)]
+    """
+    check_module(model)
+    _check_amount("weight_decay", weight_decay)
+    rank_one: dict[str, Any] = {"params": [], "weight_decay": 0.0}
+    if member_lr is not None:
+        _check_amount("member_lr", member_lr)
+        rank_one["lr"] = member_lr
+    matrices: dict[str, Any] = {"params": [], "weight_decay": weight_decay}
+    vectors: dict[str, Any] = {"params": [], "weight_decay": 0.0}
+
+    owners = {tensor: module for module, _, tensor in member_tensors(model, views=True)}
+    norms = (nn.LayerNorm, nn.RMSNorm)  # the others' parameters are always vectors
+    of_norms = {p for m in model.modules() if isinstance(m, norms) for p in m.parameters()}
+    for parameter in model.parameters():
+        if isinstance(owners.get(parameter), RankOneLayer):
+            group = rank_one
+        else:
+            is_matrix = parameter.dim() - (parameter in owners) > 1 and parameter not in of_norms
+            group = matrices if is_matrix else vectors
+        group["params"].append(parameter)
+    return [group for group in (matrices, vectors, rank_one) if group["params"]]
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Clip each member's gradients by their own norm, and those of shared parameters by theirs.
+
+    Returns:
+        The members' norms before clipping, (M,).
+
+    Example:
+        >>> layer = linstack.StackedLinearLayer(3, 8, 2)
+        >>> layer(torch.randn(16, 1, 8)).sum().backward()
+        >>> clip_grad_norm_(layer, max_norm=1.0).shape
+        torch.Size([3])
+    """
+    count = count_members(model, views=True)
+    _check_amount("max_norm", max_norm)
+    with_members = dict.fromkeys(tensor for _, _, tensor in member_tensors(model, views=True))
+    nn.utils.clip_grad_norm_([p for p in model.parameters() if p not in with_members], max_norm)
+
+    gradients = [tensor.grad for tensor in with_members if tensor.grad is not None]
+    if not gradients:
+        return torch.zeros(count, device=next((t.device for t in with_members), None))
+    parts = [
+        torch.linalg.vector_norm(
+            gradient.reshape(count, -1),
+            dim=1,
+            dtype=torch.promote_types(gradient.dtype, torch.float32),
+        ).to(gradients[0].device)
+        for gradient in gradients
+    ]
+    norms = torch.linalg.vector_norm(torch.stack(parts), dim=0)
+    factors = (max_norm / (norms + 1e-6)).clamp(max=1)  # as in torch
+    for gradient in gradients:
+        gradient.mul_(factors.to(gradient.device).view(count, *[1] * (gradient.dim() - 1)))
+    return norms
+
+
+@torch.no_grad()
+def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], Any]) -> None:
+    """Initialise each (O, I) matrix of a stacked layer, as if it were a layer of its own.
+
+    Torch's initialisers misread the fan-in of an (S, O, I) weight. A rank-1 layer's shared weight
+    is initialised once, and in a whole model every such layer is.
+
+    Args:
+        init_fn: Fills the tensor that it is given, or returns the values.
+
+    Example:
+        >>> layer = linstack.StackedLinearLayer(2, 3, 3)
+        >>> init_members_(layer, torch.nn.init.eye_)
+        >>> layer.weight.sum().item()
+        6.0
+    """
+    check_module(layer)
+    matrices: list[Tensor] = []
+    for name, module in layer.named_modules():
+        if isinstance(module, (StackedLinearLayer, RankOneLayer)):
+            weight = module.weight
+            if not isinstance(weight, nn.Parameter):
+                raise ValueError(f"the weight of {label(name, module)} is pruned or parametrized")
+            matrices += weight.unbind() if isinstance(module, StackedLinearLayer) else [weight]
+    if not matrices:
+        raise ValueError(f"expected a stacked or rank-1 layer, got {type(layer).__name__}")
+    # On copies, so that an error leaves the layer as it was.
+    copies = [matrix.clone() for matrix in matrices]
+    for scratch in copies:
+        if isinstance(returned := init_fn(scratch), Tensor):
+            scratch.copy_(returned)
+    for matrix, values in zip(matrices, copies, strict=True):
+        matrix.copy_(values)

@@ -1,0 +1,195 @@
+"""Shows each member of a rank-1 ensemble the whole batch."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.utils.rnn import PackedSequence
+
+from .._checks import check_count
+from .._layers.rank_one import RankOneLayer, layers_whose_weight_is_read
+from .._torch_internals import is_tracing, is_watched
+from .axis import check_module, label
+from .containers import map_tensors
+from .convert import check_members_agree, convert
+
+
+class BatchEnsemble(nn.Module):
+    """Runs a model with rank-1 layers on a batch that is repeated for each member.
+
+    A drop-in for the class of this name in torch-uncertainty. In eval mode every tensor argument is
+    tiled along dim 0, and the model's own output comes back: row `m * B + b` is member m's result
+    for row b. In training the members share out the batch instead.
+
+    Args:
+        repeat_training_inputs: Tile the arguments in training too.
+        convert_layers: Call `convert` on `core_model` first, with `init` and `keep_weights`.
+        untiled: The names of arguments that have no batch dimension, such as a causal mask.
+
+    Example:
+        >>> core = torch.nn.Sequential(torch.nn.Linear(8, 2))
+        >>> BatchEnsemble(core, 4, convert_layers=True).eval()(torch.randn(5, 8)).shape
+        torch.Size([20, 2])
+    """
+
+    count_attribute = "num_estimators"
+
+    def __init__(
+        self,
+        core_model: nn.Module,
+        num_estimators: int,
+        repeat_training_inputs: bool = False,
+        convert_layers: bool = False,
+        *,
+        init: str | float = "normal",
+        keep_weights: bool = True,
+        untiled: Iterable[str] = (),
+    ) -> None:
+        super().__init__()
+        check_module(core_model)
+        self.num_estimators = check_count("num_estimators", num_estimators, 1)
+        self.repeat_training_inputs = repeat_training_inputs
+        self.untiled = (untiled,) if isinstance(untiled, str) else tuple(untiled)
+        self._positional_names = _positional_names(core_model, self.untiled)
+        self._checked: set[bool] = set()  # whether the batch was tiled, in calls that were checked
+        _check_layout(core_model)
+        check_members_agree(core_model, self.num_estimators)
+        if convert_layers:
+            convert(core_model, self.num_estimators, init=init, keep_weights=keep_weights)
+        elif not any(isinstance(module, RankOneLayer) for module in core_model.modules()):
+            raise ValueError(
+                f"found none of linstack's Batch layers in {type(core_model).__name__}: "
+                "use them, or pass convert_layers=True"
+            )
+        self.core_model = core_model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not args and "x" in kwargs and "x" not in self._positional_names:
+            args = (kwargs.pop("x"),)  # the original's name for the only argument
+        rows, tiles = None, not self.training or self.repeat_training_inputs
+        if tiles:
+            args, kwargs, rows = self._tiled(args, kwargs)
+        if is_watched() or tiles in self._checked:
+            return self.core_model(*args, **kwargs)
+        with _watching_layers(self.core_model, self.num_estimators, rows):
+            output = self.core_model(*args, **kwargs)
+        self._checked.add(tiles)
+        return output
+
+    def _tiled(self, args: Any, kwargs: Any) -> tuple[Any, Any, int | None]:
+        """Both with their tensors tiled, and the number of rows that those now have."""
+        batch: list[int] = []
+        done: list[tuple[Tensor, Tensor]] = []
+
+        def tile(name: str, tensor: Tensor) -> Tensor:
+            for source, tiled in done:  # attention takes a shortcut if query is key
+                if source is tensor:
+                    return tiled
+            if tensor.dim() == 0:
+                return tensor
+            batch.append(tensor.shape[0])
+            if (is_compiling() or not is_tracing()) and batch[-1] != batch[0]:
+                if batch[-1] == 1:
+                    return tensor  # it broadcasts
+                raise ValueError(
+                    f"expected {batch[0]} rows in {name}, as in the first tensor, got shape "
+                    f"{tuple(tensor.shape)}; if it has no batch dimension, name it in `untiled`"
+                )
+            done.append((tensor, torch.cat([tensor] * self.num_estimators)))
+            return done[-1][1]
+
+        def argument(name: str, value: Any) -> Any:
+            if isinstance(value, PackedSequence):
+                raise ValueError(f"cannot tile {name}, a PackedSequence: pack it inside the model")
+            return (
+                value if name in self.untiled else map_tensors(functools.partial(tile, name), value)
+            )
+
+        names = self._positional_names
+        args = [
+            argument(names[at] if at < len(names) else f"argument {at}", value)
+            for at, value in enumerate(args)
+        ]
+        kwargs = {name: argument(name, value) for name, value in kwargs.items()}
+        if not batch:
+            raise ValueError("found no tensor to tile among the arguments")
+        return args, kwargs, batch[0] * self.num_estimators
+
+
+def batch_ensemble(
+    core_model: nn.Module,
+    num_estimators: int,
+    repeat_training_inputs: bool = False,
+    convert_layers: bool = False,
+    *,
+    init: str | float = "normal",
+    keep_weights: bool = True,
+    untiled: Iterable[str] = (),
+) -> BatchEnsemble:
+    """`BatchEnsemble`, as a function.
+
+    Example:
+        >>> batch_ensemble(linstack.BatchLinear(8, 2, 4), 4).eval()(torch.randn(5, 8)).shape
+        torch.Size([20, 2])
+    """
+    flags = repeat_training_inputs, convert_layers
+    return BatchEnsemble(
+        core_model, num_estimators, *flags, init=init, keep_weights=keep_weights, untiled=untiled
+    )
+
+
+def _positional_names(model: nn.Module, untiled: tuple[str, ...]) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name in untiled:
+        if not isinstance(name, str) or not (takes_any or name in parameters):
+            raise ValueError(f"expected untiled to name some of {list(parameters)}, got {name!r}")
+    return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _check_layout(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if getattr(module, "batch_first", True) is False:
+            setting = "batch_first=False"
+        elif isinstance(module, RankOneLayer) and vars(module).get("member_dim"):
+            setting = "member_dim=-2"
+        else:
+            continue
+        raise ValueError(
+            f"the members must lie along dim 0, but {label(name, module)} has {setting}"
+        )
+
+
+@contextlib.contextmanager
+def _watching_layers(model: nn.Module, members: int, rows: int | None) -> Iterator[None]:
+    """Refuse a tiled batch that reaches a layer in another layout, and report bypassed layers."""
+    layers = {m: name for name, m in model.named_modules() if isinstance(m, RankOneLayer)}
+    called = set()
+
+    def check(layer: Any, args: Any) -> None:
+        called.add(layer)
+        if not (rows and args and isinstance(args[0], Tensor)) or args[0].is_nested:
+            return
+        shape = args[0].shape
+        if shape[0] % members or (shape[0] % rows and len(shape) > 2 and shape[1] == rows):
+            raise ValueError(
+                f"expected the {rows} tiled rows along dim 0, but {label(layers[layer], layer)} "
+                f"got shape {tuple(shape)}, which would mix the members: do not convert it"
+            )
+
+    with contextlib.ExitStack() as hooks, layers_whose_weight_is_read() as read:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(check))
+        yield
+    if bypassed := [name for layer, name in layers.items() if layer in read - called]:
+        warnings.warn(
+            f"the model read the weight of {', '.join(bypassed)} without calling the layer, which "
+            "leaves out r and s: exclude it from conversion",
+            stacklevel=2,
+        )

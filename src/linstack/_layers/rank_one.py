@@ -1,0 +1,120 @@
+"""What BatchEnsemble's layers have in common: a shared child, and each member's r, s and bias."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_count
+from .._torch_internals import NeverBypassed
+from .members import HasMembers
+from .scale_init import check_init, init_scale_
+
+_Layer = TypeVar("_Layer", bound="RankOneLayer")
+_weight_readers: list[set[nn.Module]] = []
+
+
+@contextlib.contextmanager
+def layers_whose_weight_is_read() -> Iterator[set[nn.Module]]:
+    found: set[nn.Module] = set()
+    _weight_readers.append(found)
+    try:
+        yield found
+    finally:
+        _weight_readers[:] = [other for other in _weight_readers if other is not found]
+
+
+class RankOneLayer(NeverBypassed, HasMembers):
+    count_attribute = "num_estimators"
+    child_name: ClassVar[str]
+    child_class: ClassVar[type[nn.Module]]
+    num_estimators: int
+    r_group: Tensor
+    s_group: Tensor
+    bias: Tensor | None
+    inherited_bias = False  # whether the members started from a trained layer's bias
+
+    def __init__(self, num_estimators: int, init: str | float) -> None:
+        super().__init__()
+        self.num_estimators = check_count("num_estimators", num_estimators, 1)
+        self.init = check_init(init)
+
+    def _create_parameters(self, child: Any, inputs: int, outputs: int, bias: bool) -> None:
+        def for_each_member(width: int) -> nn.Parameter:
+            return nn.Parameter(child.weight.new_empty(self.num_estimators, width))
+
+        self.add_module(self.child_name, child)
+        self.r_group = for_each_member(inputs)
+        self.s_group = for_each_member(outputs)
+        self.register_parameter("bias", for_each_member(outputs) if bias else None)
+        self.reset_parameters()
+
+    @classmethod
+    def _arguments_like(cls, source: Any) -> dict[str, Any]:
+        """The keyword arguments that build a layer of the shape of this torch layer."""
+        raise NotImplementedError
+
+    @classmethod
+    def _from(
+        cls: type[_Layer], source: Any, members: int, init: str | float, keep_weights: bool
+    ) -> _Layer:
+        layer = cls(**cls._arguments_like(source), num_estimators=members, init=init)
+        if hasattr(source, "padding_mode"):
+            layer.child.padding_mode = source.padding_mode
+        if not keep_weights:
+            return layer
+        for own, theirs in ((layer.weight, source.weight), (layer.bias, source.bias)):
+            if own is not None:
+                own.detach().copy_(theirs.detach())
+                own.requires_grad_(theirs.requires_grad)
+        layer.inherited_bias = True
+        return layer.train(source.training)
+
+    @property
+    def child(self) -> Any:
+        return getattr(self, self.child_name)
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight that the members share. It lives in the child."""
+        for found in _weight_readers:
+            found.add(self)
+        return self.child.weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # nn.Module would register a second parameter
+            self.child.weight = value
+        else:
+            super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        """Draw `r_group`, `s_group` and the bias afresh. The child has its own method for this."""
+        init_scale_(self.r_group, self.init)
+        init_scale_(self.s_group, self.init)
+        if self.bias is not None:
+            fan_in = self._fan_in()
+            bound = 1 / math.sqrt(fan_in) if fan_in else 0
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def _fan_in(self) -> int:
+        return math.prod(self.weight.shape[1:])
+
+    def _weight_factors(self, r: Tensor, s: Tensor) -> Tensor:
+        """For each row of r and s, what multiplies the shared weight to give that member's."""
+        return s.unsqueeze(2) * r.unsqueeze(1)
+
+    @torch.no_grad()
+    def plain_member(self, member: int) -> nn.Module:
+        child, row = self.child, slice(member, member + 1)
+        arguments = self._arguments_like(child) | {"bias": self.bias is not None, "device": "meta"}
+        if hasattr(child, "padding_mode"):
+            arguments["padding_mode"] = child.padding_mode
+        plain = self.child_class(**arguments)
+        weight = child.weight * self._weight_factors(self.r_group[row], self.s_group[row])[0]
+        plain.weight = nn.Parameter(weight, any(p.requires_grad for p in child.parameters()))
+        if self.bias is not None:
+            plain.bias = nn.Parameter(self.bias[member].clone(), self.bias.requires_grad)
+        return plain.train(self.training)

@@ -1,0 +1,171 @@
+"""Independent normalisation layers, side by side."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .._checks import check_count, check_stacked_features
+from .members import HasMembers
+
+
+class _StackedNorm(HasMembers):
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(
+        self, n_stacks: int, width: int, eps: float, affine: bool, bias: bool, **like: Any
+    ) -> None:
+        super().__init__()
+        self.n_stacks, self.eps = check_count("n_stacks", n_stacks, 1), eps
+        for name, is_there in (("weight", affine), ("bias", affine and bias)):
+            values = nn.Parameter(torch.empty(self.n_stacks, width, **like)) if is_there else None
+            self.register_parameter(name, values)
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _for_every_stack(self, x: Tensor, width: int) -> Tensor:
+        check_stacked_features(x, self.n_stacks, width)
+        return x.expand(*x.shape[:-2], self.n_stacks, width)
+
+
+class StackedLayerNorm(_StackedNorm):
+    """`n_stacks` independent `nn.LayerNorm`s of one dimension, for (..., n_stacks or 1, C) inputs.
+
+    Attributes:
+        weight, bias: (n_stacks, C), or None.
+
+    Example:
+        >>> StackedLayerNorm(4, 8)(torch.randn(32, 4, 8)).shape
+        torch.Size([32, 4, 8])
+    """
+
+    def __init__(
+        self,
+        n_stacks: int,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        if len(shape) != 1:
+            raise ValueError(f"expected normalized_shape to have one size, got {normalized_shape}")
+        width = check_count("normalized_shape", shape[0], 0)
+        super().__init__(n_stacks, width, eps, elementwise_affine, bias, device=device, dtype=dtype)
+        self.normalized_shape, self.elementwise_affine = (width,), elementwise_affine
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = self._for_every_stack(input, self.normalized_shape[0])
+        y = F.layer_norm(x, self.normalized_shape, eps=self.eps)
+        weight, bias = self.weight, self.bias
+        if weight is None:
+            return y
+        return (y * weight if bias is None else torch.addcmul(bias, y, weight)).to(y.dtype)
+
+    def plain_member(self, member: int) -> nn.Module:
+        plain = nn.LayerNorm(self.normalized_shape[0], self.eps, self.elementwise_affine)
+        return self._filled(plain, member)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.n_stacks}, {self.normalized_shape}, eps={self.eps}, "
+            f"elementwise_affine={self.elementwise_affine}"
+        )
+
+
+class StackedBatchNorm1d(_StackedNorm):
+    """`n_stacks` independent `nn.BatchNorm1d`s, for (..., n_stacks or 1, C) inputs.
+
+    The statistics are over all leading dimensions.
+
+    Attributes:
+        weight, bias, running_mean, running_var: (n_stacks, C), or None.
+        num_batches_tracked: (n_stacks,), or None.
+
+    Example:
+        >>> StackedBatchNorm1d(4, 8)(torch.randn(32, 4, 8)).shape
+        torch.Size([32, 4, 8])
+    """
+
+    running_mean: Any
+    running_var: Any
+    num_batches_tracked: Any
+
+    def __init__(
+        self,
+        n_stacks: int,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        width = check_count("num_features", num_features, 1)
+        super().__init__(n_stacks, width, eps, affine, bias, device=device, dtype=dtype)
+        self.num_features, self.momentum = width, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        buffers = {
+            "running_mean": torch.empty(self.n_stacks, width, device=device, dtype=dtype),
+            "running_var": torch.empty(self.n_stacks, width, device=device, dtype=dtype),
+            "num_batches_tracked": torch.empty(self.n_stacks, device=device, dtype=torch.long),
+        }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer if track_running_stats else None)
+        self.reset_parameters()
+
+    def reset_running_stats(self) -> None:
+        if self.running_mean is not None:
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+            self.num_batches_tracked.zero_()
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = self._for_every_stack(input, self.num_features)
+        rows = x.reshape(-1, self.n_stacks * self.num_features)
+        running = [self.running_mean, self.running_var]
+        updates = self.training and self.track_running_stats and running[0] is not None
+        if self.training and not updates:
+            running = [None, None]
+        # A cumulative average has another momentum for each stack, which torch cannot apply.
+        cumulative = updates and self.momentum is None
+        statistics = [torch.zeros_like(t) for t in running] if cumulative else running
+        flat: Any = [t if t is None else t.view(-1) for t in statistics]
+        flat += [t if t is None else t.reshape(-1) for t in (self.weight, self.bias)]
+        from_batch = self.training or running[0] is None
+        momentum = 1 if self.momentum is None else self.momentum
+        y = F.batch_norm(rows, *flat, from_batch, momentum, self.eps)  # type: ignore[call-arg]
+        if updates:
+            count = self.num_batches_tracked.add_(1)
+            for average, batch in zip(running, statistics, strict=True) if cumulative else ():
+                average.lerp_(batch, 1 / count.unsqueeze(1).to(average.dtype))
+        return y.view(x.shape)
+
+    def plain_member(self, member: int) -> nn.Module:
+        options = self.eps, self.momentum, self.affine, self.running_mean is not None
+        plain = nn.BatchNorm1d(self.num_features, *options)
+        plain.track_running_stats = self.track_running_stats
+        return self._filled(plain, member)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.n_stacks}, {self.num_features}, eps={self.eps}, momentum={self.momentum}, "
+            f"affine={self.affine}, track_running_stats={self.track_running_stats}"
+        )

@@ -1,0 +1,142 @@
+"""The Batch convolutions, against the originals and against one convolution for each row."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import linstack
+from benchmarks.peers import original_batch_layer
+from linstack._layers import batch_conv
+
+from .support import members_of_rows, peak_bytes
+
+# name: (the class and its source, the options, the spatial sizes)
+KINDS = {
+    "1d": ("Conv1d", {"stride": 2, "padding": 1}, (9,)),
+    "2d": ("Conv2d", {"padding": "same", "dilation": 2}, (6, 7)),
+    "grouped": ("Conv2d", {"groups": 2, "bias": False}, (6, 7)),
+    "transposed": ("ConvTranspose2d", {"stride": 2, "output_padding": 1, "groups": 2}, (4, 3)),
+}
+kinds = pytest.mark.parametrize(("name", "options", "sizes"), KINDS.values(), ids=KINDS)
+
+
+@pytest.fixture(params=["scaled rows", "scaled weights"])
+def path(request, monkeypatch):
+    if request.param == "scaled weights":
+        for name in ("_LEAST_BLOCK_CPU", "_LEAST_BLOCK_ACCELERATOR", "_WEIGHT_PASSES"):
+            monkeypatch.setattr(batch_conv, name, 0)
+
+
+def _layer(name, options, **more):
+    return getattr(linstack, f"Batch{name}")(4, 6, 3, 3, **options, **more)
+
+
+def _row_by_row(layer, x, members):
+    def column(vector):
+        return vector.view(-1, *[1] * (x.dim() - 2))
+
+    rows = [
+        layer.child(row * column(layer.r_group[m])) * column(layer.s_group[m])
+        + (0 if layer.bias is None else column(layer.bias[m]))
+        for row, m in zip(x, members, strict=True)
+    ]
+    return torch.stack(rows)
+
+
+def _step(function, layer, x):
+    y = function(x.requires_grad_())
+    return y, torch.autograd.grad(y.tanh_().sum(), [x, *layer.parameters()])
+
+
+@kinds
+def test_the_originals_seed_state_repr_and_values(device, path, name, options, sizes):
+    layers = []
+    for cls in (getattr(linstack, f"Batch{name}"), original_batch_layer(f"Batch{name}")):
+        torch.manual_seed(3)
+        layers.append(cls(4, 6, 3, 3, **options, device=device, dtype=torch.float64))
+    ours, theirs = layers
+    assert (list(ours.state_dict()), repr(ours)) == (list(theirs.state_dict()), repr(theirs))
+    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    x = torch.randn(8, 4, *sizes).to(ours.weight)
+    assert_close(_step(ours, ours, x), _step(theirs, theirs, x))
+    assert_close(ours(x.long()), theirs(x.long()))
+    if len(sizes) == 2:
+        assert ours(x.to(memory_format=torch.channels_last)).stride(1) == 1
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("rows", "member"), [(1, None), (2, None), (7, None), (2, -1), (3, [2, 0, 2])]
+)
+def test_each_row_meets_its_member(path, name, options, sizes, rows, member):
+    layer, x = _layer(name, options).double(), torch.randn(rows, 4, *sizes).double()
+    members = members_of_rows(rows, 3) if member is None else torch.tensor(member).expand(rows)
+    assert_close(
+        _step(lambda x: layer(x, member=member), layer, x),
+        _step(lambda x: _row_by_row(layer, x, members), layer, x),
+    )
+    assert len(layer(x[:0])) == 0
+
+
+@kinds
+def test_from_a_trained_layer_and_back(path, name, options, sizes):
+    mode = {} if "Transpose" in name else {"padding_mode": "reflect"}
+    source, x = getattr(nn, name)(4, 6, 3, **options, **mode), torch.randn(6, 4, *sizes)
+    method = {"ConvTranspose2d": "from_conv_transpose2d"}.get(name, f"from_{name.lower()}")
+    build = getattr(getattr(linstack, f"Batch{name}"), method)
+    assert_close(build(source, 3, init="ones")(x), source(x))
+    layer = build(source, num_estimators=3)
+    for member, plain in enumerate(linstack.unstack(layer)):
+        assert repr(plain) == repr(source)
+        assert_close(plain(x), layer(x, member=member))
+
+
+@kinds
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_copies_compilers_and_transforms(path, name, options, sizes):
+    torch.compiler.reset()
+    layer, example, x = _layer(name, options), torch.randn(6, 4, *sizes), torch.randn(7, 4, *sizes)
+    batch = {"inputs": {0: torch.export.Dim("batch")}}
+    for other in (
+        copy.deepcopy(layer),
+        pickle.loads(pickle.dumps(layer)),
+        torch.jit.trace(layer, example),
+        torch.compile(layer, fullgraph=True, backend="aot_eager"),
+        torch.export.export(layer, (example,), dynamic_shapes=batch).module(),
+        lambda x: torch.vmap(layer)(x[None])[0],
+    ):
+        assert_close(other(x), layer(x))
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+    assert layer.to("meta")(x.to("meta")).is_meta
+
+
+def test_second_derivatives(path):
+    layer = _layer("Conv1d", {}).double()
+    assert torch.autograd.gradgradcheck(layer, torch.randn(4, 4, 5).double().requires_grad_())
+
+
+def test_a_hook_on_the_child_takes_effect(path):
+    layer, x = _layer("Conv2d", {"bias": False}), torch.randn(3, 4, 5, 5)
+    expected = 2 * layer(x)
+    layer.conv.register_forward_hook(lambda _, __, y: 2 * y)
+    assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 5), (3, 1, 5, 5)])
+def test_no_silent_broadcast(shape):
+    with pytest.raises(RuntimeError, match=r"\(rows, 4, height, width\), got"):
+        _layer("Conv2d", {})(torch.randn(shape))
+
+
+def test_less_memory_than_the_original():
+    x = torch.randn(32, 16, 32, 32)
+    layers = [
+        cls(16, 16, 3, 4) for cls in (linstack.BatchConv2d, original_batch_layer("BatchConv2d"))
+    ]
+    ours, theirs = (peak_bytes(lambda m=layer: _step(m, m, x), "cpu") for layer in layers)
+    assert ours < 0.75 * theirs

@@ -1,0 +1,220 @@
+"""`stack`, `unstack` and the stacked norms."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import linstack
+from linstack import StackedBatchNorm1d, StackedLayerNorm, stack, unstack
+
+from .support import run_python
+
+
+def _mlp(momentum=0.1):
+    return nn.Sequential(
+        nn.Linear(4, 8),
+        nn.BatchNorm1d(8, momentum=momentum),
+        nn.GELU(),
+        nn.Sequential(nn.Linear(8, 8, bias=False), nn.LayerNorm(8)),
+        nn.Linear(8, 3),
+        nn.LogSoftmax(-1),
+    )
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(5, 6), nn.Linear(9, 1)
+        self.gain, self.offset = nn.Parameter(torch.rand(1, 6)), nn.Parameter(torch.rand(()))
+        self.register_buffer("columns", torch.tensor([2, 0]))
+        self.register_buffer("mean", torch.rand(3))
+
+    def forward(self, state, action):
+        hidden = (
+            self.first(torch.cat([state - self.mean, action[..., self.columns]], -1)) * self.gain
+        )
+        return {"q": (self.second(torch.cat([hidden, state], -1)) + self.offset).squeeze(-1)}
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_training_together_equals_training_alone(device, momentum):
+    models = [_mlp(momentum).to(device, torch.float64) for _ in range(3)]
+    together = stack(models)
+    optimizers = [torch.optim.AdamW(m.parameters(), 0.01, eps=1e-4) for m in (together, *models)]
+    for _ in range(10):
+        x = torch.randn(16, 3, 4, device=device).double()
+        linstack.clip_grad_norm_(_backward(together, x), 0.5)
+        for k, model in enumerate(models):
+            nn.utils.clip_grad_norm_(_backward(model, x[:, k]).parameters(), 0.5)
+        for optimizer in optimizers:
+            optimizer.step()
+    for k, (member, model) in enumerate(zip(unstack(together), models, strict=True)):
+        assert repr(member) == repr(model)
+        assert_close(member.state_dict(), model.state_dict())
+        assert_close(together.eval()(x[:, :1])[:, k], model.eval()(x[:, 0]))
+
+
+def _backward(model, x):
+    model.zero_grad()
+    model(x)[..., 0].sum().backward()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("stacked", "plain", "options"),
+    [
+        (StackedLayerNorm, nn.LayerNorm, {"eps": 0.1}),
+        (StackedLayerNorm, nn.LayerNorm, {"bias": False}),
+        (StackedLayerNorm, nn.LayerNorm, {"elementwise_affine": False}),
+        (StackedBatchNorm1d, nn.BatchNorm1d, {"momentum": 0.3}),
+        (StackedBatchNorm1d, nn.BatchNorm1d, {"affine": False, "momentum": None}),
+        (StackedBatchNorm1d, nn.BatchNorm1d, {"track_running_stats": False}),
+    ],
+)
+@pytest.mark.parametrize("stacks_in", [1, 4])
+def test_norms_are_four_separate_modules(stacked, plain, options, stacks_in):
+    layer, separate = stacked(4, 8, **options), [plain(8, **options) for _ in range(4)]
+    for name, parameter in layer.named_parameters():
+        for row, norm in zip(parameter.data.normal_(), separate, strict=True):
+            getattr(norm, name).data.copy_(row)
+    for training in (True, True, False):
+        x = torch.randn(2, 5, stacks_in, 8) + torch.arange(stacks_in)[:, None]
+        rows = x.flatten(0, 1).expand(-1, 4, -1).unbind(1)
+        expected = [norm.train(training)(part) for norm, part in zip(separate, rows, strict=True)]
+        assert_close(layer.train(training)(x), torch.stack(expected, 1).view(2, 5, 4, 8))
+    assert_close([m.state_dict() for m in unstack(layer)], [m.state_dict() for m in separate])
+    with pytest.raises(RuntimeError, match=r"\(\.\.\., 4 or 1, 8\), got \(5, 3, 8\)"):
+        layer(torch.randn(5, 3, 8))
+
+
+def test_a_forward_and_tensors_of_ones_own():
+    critics, state, action = [Critic() for _ in range(3)], torch.randn(7, 3), torch.randn(7, 4)
+    with pytest.warns(UserWarning, match=r"\(Critic\).*example_inputs"):
+        stack(critics)
+    together = pickle.loads(pickle.dumps(stack(critics, example_inputs=(state, action))))
+    expected = torch.stack([critic(state, action)["q"] for critic in critics], 1)
+    assert_close(together(state[:, None], action=action[:, None])["q"], expected)
+    members = unstack(linstack.select_members(together, [2, 0]))
+    assert_close([m.state_dict() for m in members], [critics[k].state_dict() for k in (2, 0)])
+    view = linstack.member_view(together, 1)
+    assert_close(view(state[:, None], action[:, None])["q"], expected[:, 1:2])
+
+
+def _with_forward(forward):
+    class Custom(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(3, 3)
+            self.register_buffer("seen", torch.zeros(()))
+
+    Custom.forward = forward
+    return [Custom() for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: self.linear(x).softmax(1), "from the end"),
+        (lambda self, x: self.linear(x[:, [2, 0, 1]]), "from the end"),
+        (lambda self, x: self.linear(x - x.mean()), "from the end"),
+        (lambda self, x: self.linear(x).softmax(1 if self.training else -1), "from the end"),
+        (lambda self, x: self.linear(x.flatten(1)), "fails on example_inputs"),
+        (lambda self, x: self.linear(x) + 0 * self.seen.add_(self.training), "cannot stack seen"),
+    ],
+)
+def test_a_forward_that_mixes_members_is_caught(forward, message):
+    models = _with_forward(forward)
+    with pytest.raises(ValueError, match=message):
+        stack(models, example_inputs=torch.randn(3, 3))
+    assert models[0].seen == 0
+
+
+def test_a_random_forward_cannot_be_checked():
+    models = _with_forward(lambda self, x: self.linear(x + torch.randn_like(x)))
+    with pytest.warns(UserWarning, match="draws random numbers"):
+        stack(models, example_inputs={"x": torch.randn(5, 3)})
+
+
+def test_each_member_has_its_own_dropout_mask():
+    model = nn.Sequential(nn.Dropout(), nn.Linear(50, 1))
+    y = stack([model, model], example_inputs=torch.randn(4, 50))(torch.ones(4, 1, 50))
+    assert not torch.allclose(y[:, 0], y[:, 1])
+
+
+def test_ties_frozen_state_and_mode_survive_both_ways():
+    def build():
+        model = nn.Sequential(*[nn.Linear(3, 3)] * 2, nn.Linear(3, 3)).eval()
+        model[2].weight = model[0].weight
+        model[2].bias.requires_grad_(False)
+        return model
+
+    together = stack([build(), build()])
+    for model in (together, *unstack(together)):
+        assert model[0] is model[1]
+        assert model[2].weight is model[0].weight
+        assert not model[2].bias.requires_grad
+        assert not any(module.training for module in model.modules())
+
+
+def _after_linear(*modules):
+    return [nn.Sequential(nn.Linear(2, 2), module) for module in modules]
+
+
+@pytest.mark.parametrize(
+    ("models", "message"),
+    [
+        ([], "at least one model"),
+        ([nn.ReLU()], "no linear or norm layer"),
+        (_after_linear(nn.Conv1d(2, 2, 1)), r"1 \(Conv1d\)"),
+        (_after_linear(nn.Flatten()), r"1 \(Flatten\)"),
+        (_after_linear(nn.PReLU()), r"1 \(PReLU\)"),
+        (_after_linear(nn.LayerNorm((2, 2))), r"1 \(LayerNorm\)"),
+        (_after_linear(nn.Softmax(1)), "dim=1 would mix"),
+        (
+            _after_linear(nn.utils.parametrizations.orthogonal(nn.Linear(2, 2))),
+            "ParametrizedLinear",
+        ),
+        (_after_linear(nn.utils.spectral_norm(nn.Linear(2, 2))), "it has hooks"),
+        (_after_linear(linstack.StackedLinearLayer(2, 2, 2)), "has members already"),
+        (_after_linear(nn.ReLU(), nn.Tanh()), "ReLU.* in model 0 and Tanh"),
+        (_after_linear(nn.Dropout(0.1), nn.Dropout(0.2)), "p of 1 is 0.1 in model 0 and 0.2"),
+        ([nn.Linear(2, 2), nn.Linear(2, 3)], "out_features of the model is 2"),
+        ([nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False)], "frozen in model 1"),
+    ],
+)
+def test_what_cannot_be_stacked_is_refused_by_name(models, message):
+    with pytest.raises(ValueError, match=message):
+        stack(models)
+
+
+def test_a_stacked_model_compiles():
+    torch.compiler.reset()
+    model, x = stack([_mlp(), _mlp()]), torch.randn(6, 1, 4)
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+def test_unstacked_models_need_no_linstack(tmp_path):
+    models = [stack([_mlp(), _mlp()]), linstack.BatchEnsemble(_mlp(), 2, convert_layers=True)]
+    for model in models:
+        linstack.freeze(model, torch.optim.SGD(model.parameters()), members=[0], shared=True)
+    torch.save([unstack(model)[1] for model in models], tmp_path / "members.pt")
+    script = f"""
+import sys, torch
+sys.modules["linstack"] = None
+for model in torch.load({str(tmp_path / "members.pt")!r}, weights_only=False):
+    print(tuple(model(torch.randn(5, 4)).shape))
+"""
+    assert run_python("-c", script).splitlines() == ["(5, 3)"] * 2
+
+
+def test_a_hook_is_not_dropped_silently():
+    layer = linstack.BatchLinear(2, 2, 2)
+    for module in (layer, layer.linear):
+        with (
+            module.register_forward_hook(lambda *_: None),
+            pytest.raises(ValueError, match="hooks"),
+        ):
+            unstack(layer)
