@@ -26,7 +26,13 @@ def build(shape: Shape, like: dict[str, Any], name: str) -> Case:
     return Case(builders, copy.deepcopy(original).double(), flops)
 
 
-_SHAPES = [(32, 4, 3, 32, 32), (32, 4, 64, 64, 16), (8, 4, 512, 512, 4), (2, 16, 16, 16, 8)]
+_SHAPES = [
+    (32, 4, 3, 32, 32),
+    (32, 4, 64, 64, 16),
+    (16, 4, 32, 32, 56),
+    (8, 4, 512, 512, 4),
+    (2, 16, 16, 16, 8),
+]
 _TARGETS = [Target("original", mode, 1, every_shape=True) for mode in ("forward", "train")]
 _TARGETS.append(Target("original", "memory", 1))
 TABLES = [

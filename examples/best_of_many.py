@@ -46,6 +46,5 @@ predictions = torch.stack([model(test_images).softmax(-1) for model in models])
 for member, prediction in zip(best.tolist(), predictions, strict=True):
     accuracy = (prediction.argmax(-1) == test_labels).float().mean()
     print(f"model {member:2}: {scores[member]:.1%} in validation, {accuracy:.1%} on the test")
-print(
-    f"their average: {(predictions.mean(0).argmax(-1) == test_labels).float().mean():.1%} on the test"
-)
+accuracy = (predictions.mean(0).argmax(-1) == test_labels).float().mean()
+print(f"their average: {accuracy:.1%} on the test")

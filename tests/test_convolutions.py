@@ -27,7 +27,7 @@ kinds = pytest.mark.parametrize(("name", "options", "sizes"), KINDS.values(), id
 @pytest.fixture(params=["scaled rows", "scaled weights"])
 def path(request, monkeypatch):
     if request.param == "scaled weights":
-        for name in ("_LEAST_BLOCK_CPU", "_LEAST_BLOCK_ACCELERATOR", "_WEIGHT_PASSES"):
+        for name in ("_LEAST_BLOCK_CPU", "_LEAST_BLOCK_ACCELERATOR", "_ELEMENTS_A_WEIGHT"):
             monkeypatch.setattr(batch_conv, name, 0)
 
 
@@ -70,7 +70,7 @@ def test_the_originals_seed_state_repr_and_values(device, path, name, options, s
 
 @kinds
 @pytest.mark.parametrize(
-    ("rows", "member"), [(1, None), (2, None), (7, None), (2, -1), (3, [2, 0, 2])]
+    ("rows", "member"), [(1, None), (2, None), (6, None), (7, None), (2, -1), (3, [2, 0, 2])]
 )
 def test_each_row_meets_its_member(path, name, options, sizes, rows, member):
     layer, x = _layer(name, options).double(), torch.randn(rows, 4, *sizes).double()
@@ -80,6 +80,8 @@ def test_each_row_meets_its_member(path, name, options, sizes, rows, member):
         _step(lambda x: _row_by_row(layer, x, members), layer, x),
     )
     assert len(layer(x[:0])) == 0
+    with torch.no_grad():
+        assert_close(layer(x, member=member), _row_by_row(layer, x, members))
 
 
 @kinds
@@ -115,9 +117,18 @@ def test_copies_compilers_and_transforms(path, name, options, sizes):
     assert layer.to("meta")(x.to("meta")).is_meta
 
 
-def test_second_derivatives(path):
-    layer = _layer("Conv1d", {}).double()
-    assert torch.autograd.gradgradcheck(layer, torch.randn(4, 4, 5).double().requires_grad_())
+@pytest.mark.parametrize("rows", [3, 4])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_first_and_second_derivatives(path, rows, dtype):
+    layer = linstack.BatchConv1d(2, 2, 2, 3, dtype=dtype)
+    names, operands = zip(*layer.named_parameters(), strict=True)
+    operands = torch.randn(rows, 2, 3, dtype=dtype, requires_grad=True), *operands
+
+    def function(x, *parameters):
+        return torch.func.functional_call(layer, dict(zip(names, parameters, strict=True)), x)
+
+    assert torch.autograd.gradcheck(function, operands, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, operands)
 
 
 def test_a_hook_on_the_child_takes_effect(path):
@@ -133,10 +144,10 @@ def test_no_silent_broadcast(shape):
         _layer("Conv2d", {})(torch.randn(shape))
 
 
-def test_less_memory_than_the_original():
-    x = torch.randn(32, 16, 32, 32)
-    layers = [
-        cls(16, 16, 3, 4) for cls in (linstack.BatchConv2d, original_batch_layer("BatchConv2d"))
-    ]
-    ours, theirs = (peak_bytes(lambda m=layer: _step(m, m, x), "cpu") for layer in layers)
-    assert ours < 0.75 * theirs
+@pytest.mark.parametrize(("rows", "share"), [(16, 0.8), (128, 0.5)])
+def test_less_memory_than_the_original(rows, share):
+    x, peaks = torch.randn(rows, 16, 32, 32), []
+    for cls in (linstack.BatchConv2d, original_batch_layer("BatchConv2d")):
+        model = nn.Sequential(*(cls(16, 16, 3, 4, padding=1) for _ in range(6)))
+        peaks.append(peak_bytes(lambda model=model: _step(model, model, x), "cpu"))
+    assert peaks[0] < share * peaks[1]

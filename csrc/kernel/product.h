@@ -136,11 +136,11 @@ class ProductTask {
     const Index spans = (by_columns ? next.outputs : next.inputs).size();
     const Index span_size = (by_columns ? next.inputs : next.outputs).size();
     const Index span_stride = by_columns ? weights.output_stride : weights.input_stride;
-    if (has_brief_panels(rows, packed)) {
+    if (has_brief_panels(packed)) {
       scratch_.lookahead.clear();
       for (Index span = 0; span < spans; ++span)
         scratch_.lookahead.add(corner(next) + span * span_stride, span_size);
-      return sweep_runs(cursor, block, packed);
+      return sweep_briskly(cursor, block, packed);
     }
     const Index share = ceil_div(spans, ceil_div(rows, kTileRows));
     Index span = 0;
@@ -159,36 +159,38 @@ class ProductTask {
     });
   }
 
-  // Whether finding each panel's rows would rival multiplying them, and `sweep_runs` can spare it.
-  bool has_brief_panels(Index rows, const Packed& packed) const {
-    const Index groups = job_.weights.shared ? task_.groups.size() : 1;
-    return packed.depth <= 4 * kLine && rows >= 4 * kTileRows * groups && !job_.grouping.starts &&
-           !job_.input_scale && !job_.folded && job_.x.column_stride == 1;
+  // Whether preparing each panel would rival multiplying it, and `sweep_briskly` can spare that.
+  bool has_brief_panels(const Packed& packed) const {
+    return packed.depth <= 4 * kLine && !job_.input_scale && !job_.folded &&
+           job_.x.column_stride == 1;
   }
 
-  // Moves one panel down each run of evenly spaced rows.
-  void sweep_runs(Cursor cursor, const WeightBlock& block, const Packed& packed) {
+  void sweep_briskly(Cursor cursor, const WeightBlock& block, const Packed& packed) {
     const Index x_stride = job_.x.row_stride, y_stride = job_.y.row_stride;
+    const Index ahead = job_.grouping.starts ? 0 : 2 * kTileRows * x_stride;
+    Panel panel;
+    Upcoming upcoming;
+    int count = 0;
+    const auto sweep = [&] {
+      upcoming.count = panel.count = count;
+      sweep_packed<1>(panel, packed, upcoming, scratch_.lookahead);
+      count = 0;
+    };
     for (Run run; (run = cursor.take(job_.grouping.total)).count;) {
       const float* x = job_.x.at(run, block.inputs.begin);
       Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin), block);
       const Index addend_stride = sink.addend == sink.target ? y_stride : 0;
-      Panel panel;
-      Upcoming upcoming;
-      for (Index left = run.count; left > 0; left -= kTileRows) {
-        upcoming.count = panel.count = static_cast<int>(std::min<Index>(kTileRows, left));
-        for (int row = 0; row < panel.count; ++row, x += x_stride) {
-          for (Index k = 0; k < packed.depth; k += kLine)
-            __builtin_prefetch(x + 2 * kTileRows * x_stride + k);
-          panel.rows[row] = x;
-          panel.sinks[row] = sink;
-          upcoming.rows[row] = sink.target;
-          sink.target += y_stride;
-          sink.addend += addend_stride;
-        }
-        sweep_packed<1>(panel, packed, upcoming, scratch_.lookahead);
+      for (Index row = 0; row < run.count; ++row, x += x_stride) {
+        for (Index k = 0; k < packed.depth; k += kLine) __builtin_prefetch(x + ahead + k);
+        panel.rows[count] = x;
+        panel.sinks[count] = sink;
+        upcoming.rows[count] = sink.target;
+        sink.target += y_stride;
+        sink.addend += addend_stride;
+        if (++count == kTileRows) sweep();
       }
     }
+    if (count) sweep();
   }
 
   void by_tiles_in_place(Cursor cursor, const WeightBlock& block) {

@@ -4,17 +4,23 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .. import _checks, _rows
 from .._indices import IndexLike
-from .._torch_internals import is_watched, runs_only_forward
+from .._ops.channels import Geometry, plain_scaled, rank_one_convolution
+from .._torch_internals import (
+    any_autocast_enabled,
+    child,
+    needs_plain_torch,
+    parameter,
+    runs_only_forward,
+)
 from .rank_one import RankOneLayer
 from .sources import common_arguments
 
-# Elements that a block of the input needs in order to repay a call of its own.
-_LEAST_BLOCK_CPU, _LEAST_BLOCK_ACCELERATOR = 1 << 14, 1 << 21
-_WEIGHT_PASSES = 4  # that scaling a weight and its gradient takes, where scaling rows takes one
+# Elements that a member's input and output need, to repay a weight and a call of its own.
+_LEAST_BLOCK_CPU, _LEAST_BLOCK_ACCELERATOR = 1 << 19, 1 << 23
+_ELEMENTS_A_WEIGHT = 32
 Size = int | tuple[int, ...]
 
 
@@ -48,10 +54,10 @@ class _BatchConv(RankOneLayer):
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         self._adopt(self.child_class(*sizes, bias=False, device=device, dtype=dtype), bias)
 
-    def _adopt(self, child: Any, bias: bool) -> None:
+    def _adopt(self, conv: Any, bias: bool) -> None:
         for name in ("in_channels", "out_channels", "kernel_size", *self.geometry):
-            setattr(self, name, getattr(child, name))
-        self._create_parameters(child, self.in_channels, self.out_channels, bias)
+            setattr(self, name, getattr(conv, name))
+        self._create_parameters(conv, self.in_channels, self.out_channels, bias)
 
     @classmethod
     def _arguments_like(cls, source: Any) -> dict[str, Any]:
@@ -64,52 +70,62 @@ class _BatchConv(RankOneLayer):
         factors = (down.unsqueeze(3) * across.unsqueeze(2)).flatten(1, 2)
         return factors[(..., *[None] * self.spatial_dims)]
 
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        convolve = F.conv1d if self.spatial_dims == 1 else F.conv2d
-        return convolve(x, weight, bias, *(getattr(self.child, name) for name in self.geometry))
-
     def forward(self, inputs: Tensor, *, member: IndexLike | None = None) -> Tensor:
         """The members share out dim 0 as in `BatchLinear`, or as `member` says."""
-        r, s, bias, child = self.r_group, self.s_group, self.bias, self.child
+        r, s, bias = (parameter(self, name) for name in ("r_group", "s_group", "bias"))
         _checks.check_images(inputs, r, self.spatial_dims)
-        x = _checks.promoted(inputs, r.dtype)
-        rows = x.new_empty(x.shape[0], 1)
-        _, groups = _rows.rows_by_member(rows, r.shape[0], 0, member)
-        if member is None and self._is_cheaper_by_member(x, groups.run):
-            return self._by_member(x.split(groups.run), r, s, bias)
-        if isinstance(member, int) and self._is_cheaper_by_member(x, len(x)):
-            own_bias = None if bias is None else bias[member, None]
-            return self._by_member([x], r[member, None], s[member, None], own_bias)
+        x, conv = _checks.promoted(inputs, r.dtype), child(self, self.child_name)
+        geometry = self._plain_geometry(conv, x, r, s, bias)
+        if geometry is None or member is not None or len(x) % len(r):
+            rows = x.new_empty(x.shape[0], 1)
+            index = _rows.rows_by_member(rows, r.shape[0], 0, member)[1].of_rows(rows)
+            index = index[:1] if geometry and isinstance(member, int) else index
+            r, s, bias = (t if t is None else t.index_select(0, index) for t in (r, s, bias))
+        if geometry is None:
+            y = conv(plain_scaled(x, r))
+            return plain_scaled(y, s.to(y.dtype), None if bias is None else bias.to(y.dtype))
 
-        index = groups.of_rows(rows)
-
-        def for_rows(parameter: Tensor) -> Tensor:
-            return parameter.index_select(0, index)[(..., *[None] * self.spatial_dims)]
-
-        y = child(x * for_rows(r))
-        if bias is None:
-            return y * for_rows(s).to(y.dtype)
-        return (y * for_rows(s).to(y.dtype)).add_(for_rows(bias))
-
-    def _is_cheaper_by_member(self, x: Tensor, rows: int) -> bool:
-        """Whether to scale the weight for each member, which leaves the batch alone."""
-        child = self.child
-        if is_watched() or type(child) is not self.child_class or not runs_only_forward(child):
-            return False
-        if child.bias is not None or child.padding_mode != "zeros" or not len(x):
-            return False
-        least = _LEAST_BLOCK_CPU if x.is_cpu else _LEAST_BLOCK_ACCELERATOR
-        block = rows * x[0].numel() * (1 + self.out_channels / max(self.in_channels, 1))
-        return block >= max(least, _WEIGHT_PASSES * child.weight.numel())
-
-    def _by_member(self, blocks: Any, r: Tensor, s: Tensor, bias: Tensor | None) -> Tensor:
-        weights = [self.child.weight * factor for factor in self._weight_factors(r, s)]
+        weight = parameter(conv, "weight")
+        _checks.check_like_weight(weight, x, bias, r, s)
+        if not self._is_cheaper_by_member(x, weight, len(r)):
+            return rank_one_convolution(x, weight, r, s, bias, geometry)
         biases = [None] * len(r) if bias is None else bias.unbind()
-        results = [
-            self._convolve(block, weights[at % len(r)], biases[at % len(r)])
-            for at, block in enumerate(blocks)
-        ]
+        parts = zip(x.chunk(len(r)), self._weight_factors(r, s), biases, strict=True)
+        results = [torch.convolution(block, weight * f, b, *geometry) for block, f, b in parts]
         return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _plain_geometry(self, conv: Any, x: Tensor, *vectors: Tensor | None) -> Geometry | None:
+        """The arguments of `torch.convolution`, or None if the child itself must be called."""
+        kind: Any = type(conv)
+        if kind is not self.child_class or any_autocast_enabled() or x.is_complex():
+            return None
+        if needs_plain_torch(x, parameter(conv, "weight"), *vectors) or not runs_only_forward(conv):
+            return None
+        if parameter(conv, "bias") is not None or conv.padding_mode != "zeros" or not x.numel():
+            return None
+        padding = conv.padding
+        if isinstance(padding, str):
+            spans = zip(conv.kernel_size, conv.dilation, strict=True)
+            totals = [(size - 1) * step * (padding == "same") for size, step in spans]
+            if any(total % 2 for total in totals):  # one side gets more
+                return None
+            padding = [total // 2 for total in totals]
+        return (
+            conv.stride,
+            padding,
+            conv.dilation,
+            conv.transposed,
+            conv.output_padding,
+            conv.groups,
+        )
+
+    def _is_cheaper_by_member(self, x: Tensor, weight: Tensor, blocks: int) -> bool:
+        """Whether to scale the weight for each block of rows, which leaves the batch alone."""
+        least = _LEAST_BLOCK_CPU if x.is_cpu else _LEAST_BLOCK_ACCELERATOR
+        if x.is_cpu and self.child_class is nn.ConvTranspose2d:  # oneDNN adds its bias slowly
+            least *= 8
+        block = x.numel() // blocks * (1 + self.out_channels / self.in_channels)
+        return block >= max(least, _ELEMENTS_A_WEIGHT * weight.numel())
 
     def extra_repr(self) -> str:
         names = "in_channels", "out_channels", "kernel_size", "num_estimators", "stride"
@@ -213,10 +229,6 @@ class BatchConvTranspose2d(_BatchConv):
 
     def _weight_factors(self, r: Tensor, s: Tensor) -> Tensor:
         return super()._weight_factors(s, r)  # its weight has the inputs first
-
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        geometry = (getattr(self.child, name) for name in self.geometry)
-        return F.conv_transpose2d(x, weight, bias, *geometry)
 
     def extra_repr(self) -> str:
         return ""
