@@ -67,4 +67,7 @@ bench-models: scvi
 gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(TEST)
-	$(BIN)/python -m benchmarks --device cuda --output results/gpu.md
+	set -e; for dtype in float32 bfloat16; do for rows in 1 16; do \
+		$(BIN)/python -m benchmarks dense rank-1 routed logsumexp-shared logsumexp-per-stack \
+			--device cuda --dtype $$dtype --rows $$rows --output results/gpu-$$dtype-$$rows.md; \
+	done; done

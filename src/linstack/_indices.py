@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ._torch_internals import is_watched
+from ._torch_internals import is_watched, needs_plain_torch
 
 IndexLike: TypeAlias = Tensor | int | slice | Sequence[Any] | Any  # Any: a NumPy array
 
@@ -28,6 +28,15 @@ def positions(name: str, index: IndexLike, size: int, device: torch.device) -> T
         raise IndexError(f"expected {name} to hold integers or a mask, got {index.dtype}")
     elif index.dtype != torch.int64:
         index = index.long()
+    if (
+        index.dtype == torch.int64
+        and index.is_cpu
+        and not needs_plain_torch(index)
+        and index.numel()
+    ):
+        least, most = torch.aminmax(index)
+        if least.item() >= 0 and most.item() < size:
+            return index.to(device, copy=True)  # the caller may change theirs before backward
     # Torch's own indexing checks the range, on any device and inside any transform.
     everything = torch.arange(size, device=index.device)
     try:

@@ -44,7 +44,7 @@ def rows_by_stack(x: Tensor, stacks: int, index: Tensor | None) -> tuple[Tensor,
     """`x` as stacked rows or, with an index for each of its rows, as routed ones."""
     if index is None:
         return _as_stacked(x), Groups(stacks)
-    return x.unsqueeze(0).flatten(0, -2), Groups(stacks, index=index.flatten())
+    return (x.flatten(0, -2) if x.dim() > 1 else x[None]), Groups(stacks, index=index.flatten())
 
 
 def _as_stacked(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Whether the Triton kernels can run and where they pay, without importing Triton to find out."""
+"""Whether the Triton kernels can run, without importing Triton to find out."""
 
 import functools
 import importlib
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MEASURED_ON = (9, 0)  # the compute capability of an H100
 
 
 @functools.cache
@@ -39,10 +38,3 @@ def can_run(x: Tensor) -> bool:
     if runs_on() == "interpreter":
         return x.is_cpu or x.is_cuda
     return x.is_cuda and _capability(x.get_device()) >= (8, 0)
-
-
-def is_faster(op: str, x: Tensor, weight: Tensor) -> bool:
-    """Whether the kernel was measured to beat `aten` on such a call and such a GPU."""
-    if op == "dense" or x.dtype not in DTYPES or runs_on() != "cuda":
-        return False
-    return _capability(x.get_device()) == _MEASURED_ON

@@ -31,7 +31,7 @@ def reduced_linear(
     outputs, inputs = weight.shape[-2:]
     if outputs < 16 and 4 * outputs <= inputs:  # z is far smaller than x, and too thin for a tile
         return reference.fold(grouped_linear(x, weight, None, None, bias, groups), shape, logsumexp)
-    backend = backend_for("reduce" if groups.index is None else "routed", x, weight, bias)
+    backend = backend_for(x, weight, bias)
     if backend is reference or not x.numel() or not weight.numel():
         return reference.reduced(x, weight, bias, groups, shape, logsumexp)
     if backend is aten:

@@ -62,28 +62,26 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
-def backend_for(op: str, x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Any:
-    """The module that is to run a call. `op` is "dense", "rank-1", "routed" or "reduce"."""
+def backend_for(x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Any:
+    """The module that is to run a call."""
     if needs_plain_torch(x, weight, *vectors):
         return reference
     name = _forced.name
     fits_cpu = x.is_cpu and x.dtype is torch.float32
     if name == "auto":
-        if fits_cpu and cpu.INSTRUCTION_SET:
-            return cpu
-        if not (x.is_cuda and gpu.is_faster(op, x, weight)):
-            return aten
-    elif name == "cpu":
-        if fits_cpu:
-            return cpu
-        raise RuntimeError(
-            f"the cpu backend expects torch.float32 on cpu, got {x.dtype} on {x.device}"
-        )
-    elif name != "triton":
-        return aten if name == "aten" else reference
-    elif not gpu.can_run(x):
-        raise RuntimeError(
-            f"the triton backend expects one of {gpu.DTYPES} on a GPU of compute capability 8.0 or "
-            f"more, got {x.dtype} on {x.device}"
-        )
-    return gpu.kernel() if x.numel() and weight.numel() else aten  # there is nothing to multiply
+        # The kernel picks among its own methods by cost, and no shape was found where aten wins.
+        return cpu if fits_cpu and cpu.INSTRUCTION_SET else aten
+    if name == "cpu":
+        if not fits_cpu:
+            raise RuntimeError(
+                f"the cpu backend expects torch.float32 on cpu, got {x.dtype} on {x.device}"
+            )
+        return cpu
+    if name == "triton":
+        if not gpu.can_run(x):
+            raise RuntimeError(
+                f"the triton backend expects one of {gpu.DTYPES} on a GPU of compute capability "
+                f"8.0 or more, got {x.dtype} on {x.device}"
+            )
+        return gpu.kernel() if x.numel() and weight.numel() else aten  # nothing to multiply
+    return aten if name == "aten" else reference

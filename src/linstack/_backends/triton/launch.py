@@ -28,9 +28,7 @@ TILES = {
     ("reduction", 4): Tile(64, 64, 32, 4, 3),
     ("reduction", 2): Tile(64, 64, 128, 4, 3),
 }
-# Without TF32, float32 is split into three bfloat16 parts that lose none of its 24 bits. Six
-# products of those on the tensor cores are faster than one on the float32 units.
-FULL_PRECISION = "bf16x6"
+FULL_PRECISION = "ieee"
 
 
 def ceil_div(a: int, b: int) -> int:
