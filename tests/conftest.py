@@ -20,7 +20,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=int(os.environ.get("LINSTACK_EXAMPLES", "120")),
+    max_examples=int(os.environ.get("LINSTACK_EXAMPLES", "200")),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

@@ -121,6 +121,10 @@ def _with_forward(forward):
         (lambda self, x: self.linear(x[:, [2, 0, 1]]), "from the end"),
         (lambda self, x: self.linear(x - x.mean()), "from the end"),
         (lambda self, x: self.linear(x).softmax(1 if self.training else -1), "from the end"),
+        (
+            lambda self, x: torch.distributions.Categorical(self.linear(x).softmax(1)),
+            "from the end",
+        ),
         (lambda self, x: self.linear(x.flatten(1)), "fails on example_inputs"),
         (lambda self, x: self.linear(x) + 0 * self.seen.add_(self.training), "cannot stack seen"),
     ],
@@ -136,6 +140,15 @@ def test_a_random_forward_cannot_be_checked():
     models = _with_forward(lambda self, x: self.linear(x + torch.randn_like(x)))
     with pytest.warns(UserWarning, match="draws random numbers"):
         stack(models, example_inputs={"x": torch.randn(5, 3)})
+
+
+def test_a_forward_that_returns_a_distribution():
+    models = _with_forward(lambda self, x: torch.distributions.Normal(self.linear(x), 1))
+    assert stack(models, example_inputs=torch.randn(5, 3))(torch.randn(5, 1, 3)).batch_shape == (
+        5,
+        3,
+        3,
+    )
 
 
 def test_each_member_has_its_own_dropout_mask():

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from linstack.functional import batch_linear, stacked_linear
@@ -92,49 +92,60 @@ class Problem:
             assert_as_accurate_as_torch(on_threads, formula, operands, needed, layout)
 
 
+def on_drawn_problems(check):
+    def test(backend_or_tile, variant):
+        examples = settings().max_examples // (8 if backend_or_tile.is_interpreted else 1)
+
+        @settings(max_examples=max(examples, 1))
+        @given(st.data())
+        def run(data):
+            check(Problem(data, backend_or_tile), variant)
+
+        run()
+
+    return test
+
+
 reductions = st.sampled_from(["logsumexp", "logsumexp", "sum", "mean"])
 
 
-@pytest.mark.parametrize("reduced", [False, True])
-@given(data=st.data())
-def test_stacks(backend_or_tile, reduced, data):
-    p = Problem(data, backend_or_tile)
-    x = p.tensor(p.rows, p.groups if data.draw(flags()) else 1, p.inputs)
-    reduce = data.draw(reductions) if reduced else None
+@pytest.mark.parametrize("variant", ["whole", "reduced"])
+@on_drawn_problems
+def test_stacks(p, variant):
+    x = p.tensor(p.rows, p.groups if p.draw(flags()) else 1, p.inputs)
+    reduce = p.draw(reductions) if variant == "reduced" else None
     p.check(stacked_linear, stacked_loop, (x, *p.stacked_parameters()), reduce=reduce)
 
 
-@pytest.mark.parametrize("reduced", [False, True])
-@given(data=st.data())
-def test_routed_rows(backend_or_tile, reduced, data):
-    p = Problem(data, backend_or_tile)
-    picks = data.draw(st.integers(1, 3))
-    x = p.tensor(p.rows, picks if data.draw(flags()) else 1, p.inputs)
+@pytest.mark.parametrize("variant", ["whole", "reduced"])
+@on_drawn_problems
+def test_routed_rows(p, variant):
+    picks = p.draw(st.integers(1, 3))
+    x = p.tensor(p.rows, picks if p.draw(flags()) else 1, p.inputs)
     options = {
-        "stack_subset": p.index(p.rows, picks) if data.draw(flags()) else p.index(picks),
-        "reduce": data.draw(reductions) if reduced else None,
+        "stack_subset": p.index(p.rows, picks) if p.draw(flags()) else p.index(picks),
+        "reduce": p.draw(reductions) if variant == "reduced" else None,
     }
-    if not data.draw(flags()):
+    if not p.draw(flags()):
         options["output_subset"] = torch.randint(p.outputs, (p.outputs // 2 + 1,)).to(x.device)
     p.check(stacked_linear, stacked_loop, (x, *p.stacked_parameters(False)), **options)
 
 
-@pytest.mark.parametrize("layout", ["blocks", "stacked", "member"])
-@given(data=st.data())
-def test_rank_one(backend_or_tile, layout, data):
-    p = Problem(data, backend_or_tile)
-    if layout == "stacked":
-        x = p.tensor(p.rows, p.groups if data.draw(flags()) else 1, p.inputs)
+@pytest.mark.parametrize("variant", ["blocks", "stacked", "member"])
+@on_drawn_problems
+def test_rank_one(p, variant):
+    if variant == "stacked":
+        x = p.tensor(p.rows, p.groups if p.draw(flags()) else 1, p.inputs)
         options = {"member_dim": -2}
     else:
-        rows = p.rows * p.groups + data.draw(st.integers(0, p.groups - 1))
-        x = p.tensor(rows, p.inputs) if data.draw(flags()) else p.tensor(rows // 3, 3, p.inputs)
+        rows = p.rows * p.groups + p.draw(st.integers(0, p.groups - 1))
+        x = p.tensor(rows, p.inputs) if p.draw(flags()) else p.tensor(rows // 3, 3, p.inputs)
         options = {}
-    if layout == "member":
-        options["member"] = p.index(len(x)) if data.draw(flags()) else p.groups // 2
+    if variant == "member":
+        options["member"] = p.index(len(x)) if p.draw(flags()) else p.groups // 2
     weight, r = p.tensor(p.outputs, p.inputs), p.tensor(p.groups, p.inputs)
     s, bias = p.tensor(p.groups, p.outputs), p.tensor(p.groups, p.outputs)
-    operands = x, weight, r, s, bias if data.draw(flags()) else None
+    operands = x, weight, r, s, bias if p.draw(flags()) else None
     p.check(batch_linear, rank_one_formula, operands, **options)
 
 

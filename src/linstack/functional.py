@@ -115,9 +115,8 @@ def _select_outputs(
         raise NotImplementedError(
             f"expected output_subset to have one dimension, got shape {tuple(outputs.shape)}"
         )
-    return weight.index_select(-2, outputs), None if bias is None else bias.index_select(
-        -1, outputs
-    )
+    bias = None if bias is None else bias.index_select(-1, outputs)
+    return weight.index_select(-2, outputs), bias
 
 
 def batch_linear(

@@ -1,11 +1,12 @@
-"""Tensors inside whatever a model takes or returns."""
+"""Tensors inside what a model takes or returns."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -32,11 +33,12 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found
+    """Those that `map_tensors` finds, and the parameters of a distribution."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Distribution) or dataclasses.is_dataclass(value):
+        value = getattr(value, "__dict__", ())
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    items = value if isinstance(value, (list, tuple)) else ()
+    return [tensor for item in items for tensor in tensors_in(item)]

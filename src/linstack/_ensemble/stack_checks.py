@@ -100,11 +100,17 @@ def check_on_examples(stacked: nn.Module, models: Sequence[nn.Module], inputs: A
             except Exception as error:
                 raise ValueError(f"the stacked model fails on example_inputs: {error}") from error
             _check_shared_buffers(stacked, after)
-            again = _run(models[0], training, for_one(0))[0]
-            if all(_is_close(a, b) for a, b in zip(expected[0], again, strict=True)):
+            if expected[0] and _is_repeatable(models[0], training, for_one(0), expected[0]):
                 _check_outputs(found, expected)
             elif not training:
-                warnings.warn("could not check a forward that draws random numbers", stacklevel=3)
+                reason = "draws random numbers" if expected[0] else "returns no tensor"
+                warnings.warn(f"could not check a forward that {reason}", stacklevel=3)
+
+
+def _is_repeatable(model: nn.Module, training: bool, arguments: Any, outputs: list[Tensor]) -> bool:
+    state = torch.get_rng_state()
+    again = _run(model, training, arguments)[0]
+    return torch.equal(state, torch.get_rng_state()) and all(map(_is_close, outputs, again))
 
 
 def _run(model: nn.Module, training: bool, arguments: Any) -> tuple[list[Tensor], nn.Module]:
