@@ -23,7 +23,7 @@ def peak_mib(table: Table, shape: Shape, name: str, like: dict[str, Any]) -> flo
     if not Path("/proc/self/clear_refs").exists():
         return None
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "tabm", "stacked_linear"])
+    context.set_forkserver_preload([__name__, "tabm", "stacked_linear", "torch._dynamo"])
     with context.Pool(1) as pool:
         return pool.apply(_in_this_process, (table.name, shape, name, like))
 

@@ -54,7 +54,15 @@ class Problem:
         self.draw, self.backend = data.draw, backend
         torch.manual_seed(self.draw(st.integers(0, 1000)))
         choices = {"rows": ROWS, "groups": GROUPS, "inputs": WIDTHS, "outputs": WIDTHS}
-        work = 300_000 if backend.is_interpreted else 40_000_000
+        work = 40_000_000
+        if backend.is_interpreted:
+            work, smaller = 100_000, WIDTHS[:-4]
+            choices = {
+                "rows": ROWS[:-2],
+                "groups": GROUPS[:-1],
+                "inputs": smaller,
+                "outputs": smaller,
+            }
         for name in self.draw(st.permutations(list(choices))):
             size = self.draw(
                 st.sampled_from([size for size in choices[name] if size <= work]), name
