@@ -47,6 +47,14 @@ def test_which_member_gets_which_row(backend, members, expected, between):
     assert [row.unique().item() for row in y] == expected
 
 
+def test_empty_sequences(backend):
+    layer = BatchLinear(2, 5, 3, device=backend.device)
+    y = layer(backend.randn(7, 0, 2))
+    y.sum().backward()
+    assert y.shape == (7, 0, 5)
+    assert not any(parameter.grad.any() for parameter in layer.parameters())
+
+
 @pytest.mark.parametrize("leading", [(), (0,), (4, 0), (2, 3, 4)])
 @pytest.mark.parametrize("stacks", [1, 3])
 def test_leading_dimensions(backend, leading, stacks):

@@ -1,12 +1,12 @@
 """Finds the tensors of a model that have a member axis. It is always dim 0."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from .._layers.members import HasMembers
+from .._layers.members import HasMembers, own_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 # `stack` leaves this attribute on a user's module whose own tensors it stacked. It maps the name of
@@ -32,11 +32,6 @@ def check_module(model: Any) -> None:
 
 def label(name: str, module: nn.Module) -> str:
     return f"{name or 'the model'} ({type(module).__name__})"
-
-
-def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    options: Any = {"recurse": False, "remove_duplicate": False}
-    return dict([*module.named_parameters(**options), *module.named_buffers(**options)])
 
 
 def member_tensors(
@@ -82,7 +77,9 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
     return copy.deepcopy(model, dict(replacements))
 
 
-def resized(model: Model, count: int, resize: Callable[[Tensor], Tensor], kept: Any = ()) -> Model:
+def resized(
+    model: Model, count: int, resize: Callable[[Tensor], Tensor], kept: Iterable[object] = ()
+) -> Model:
     """A copy for `count` members, with `resize` of each member tensor. What is `kept` is shared."""
     replacements = {id(thing): thing for thing in kept}
     replacements |= {id(tensor): resize(tensor) for _, _, tensor in member_tensors(model)}

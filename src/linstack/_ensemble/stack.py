@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._layers.members import HasMembers, like
+from .._layers.members import HasMembers, like, own_tensors
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
-from .axis import PLAIN_SHAPES, Model, check_module, copy_with, label, own_tensors
+from .axis import PLAIN_SHAPES, Model, check_module, copy_with, label
 from .hooks import _feed_every_stack
 from .stack_checks import check_alike, check_on_examples, has_own_forward
 
@@ -93,7 +93,7 @@ def _translation(name: str, module: Any, count: int) -> HasMembers | None:
     kind = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch."))
     is_as_in_torch = not has_own_forward(module) and not next(module.children(), None)
     problem = "linstack has no stacked form of it"
-    if type(module).__module__.startswith("linstack"):
+    if isinstance(module, HasMembers):
         problem = "it has members already"
     elif kind is nn.Linear and is_as_in_torch:
         sizes = module.in_features, module.out_features

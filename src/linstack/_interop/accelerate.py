@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .._ensemble.axis import label
 from .._ops.selection import use_backend
 from .subclass import accelerated_class, is_accelerated
 from .table import Foreign, foreign_class
@@ -43,16 +44,15 @@ def accelerate(model: _Model) -> _Model:
         found = foreign_class(cls)
         if found is None or is_accelerated(cls):
             continue
-        label = f"{name or 'the model'} ({cls.__name__})"
         obstacle = _obstacle(module, *found) or difference(*found)
         if obstacle:
-            warnings.warn(f"linstack left {label} as it is: {obstacle}", stacklevel=2)
+            warnings.warn(f"linstack left {label(name, module)} as it is: {obstacle}", stacklevel=2)
         else:
-            accepted[label] = module, accelerated_class(cls)
+            accepted[label(name, module)] = module, accelerated_class(cls)
     # Only now, because a warning may be set to raise.
-    for label, (module, cls) in accepted.items():
+    for text, (module, cls) in accepted.items():
         module.__class__ = cls
-        _log.info("accelerated %s", label)
+        _log.info("accelerated %s", text)
     if not accepted:
         _log.info("found nothing more to accelerate in %s", type(model).__name__)
     return model

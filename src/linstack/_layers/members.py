@@ -23,25 +23,28 @@ class HasMembers(nn.Module):
 
     def _filled(self, plain: nn.Module, member: int) -> nn.Module:
         """`plain`, with this member's row of each tensor of the same name."""
-        for name, _ in [*plain.named_parameters(), *plain.named_buffers()]:
+        for name in own_tensors(plain):
             own = getattr(self, name)
             setattr(plain, name, None if own is None else like(own, own.detach()[member].clone()))
         return plain.train(self.training)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, own in [
-            *self.named_parameters(recurse=False),
-            *self.named_buffers(recurse=False),
-        ]:
+        for name, own in own_tensors(self).items():
             stored = state_dict.get(prefix + name)
-            fits_a_member = isinstance(stored, Tensor) and stored.shape[1:] == own.shape[1:]
-            if fits_a_member and stored.dim() == own.dim() and len(stored) != len(own):  # type: ignore[union-attr, arg-type]
+            if not isinstance(stored, Tensor) or stored.dim() != own.dim():
+                continue
+            if stored.shape[1:] == own.shape[1:] and stored.shape[:1] != own.shape[:1]:
                 raise RuntimeError(
-                    f"size mismatch for {prefix}{name}: the checkpoint has {len(stored)} members, "  # type: ignore[arg-type]
+                    f"size mismatch for {prefix}{name}: the checkpoint has {len(stored)} members, "
                     f"and the model has {len(own)}. Load it into a model of its size, then call "
                     "select_members or add_members."
                 )
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    options: Any = {"recurse": False, "remove_duplicate": False}
+    return dict([*module.named_parameters(**options), *module.named_buffers(**options)])
 
 
 def like(source: Tensor, values: Tensor) -> Tensor:
