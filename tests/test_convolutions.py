@@ -65,7 +65,8 @@ def test_the_originals_seed_state_repr_and_values(device, path, name, options, s
     assert_close(_step(ours, ours, x), _step(theirs, theirs, x))
     assert_close(ours(x.long()), theirs(x.long()))
     if len(sizes) == 2:
-        assert ours(x.to(memory_format=torch.channels_last)).stride(1) == 1
+        x = x.to(torch.float32, memory_format=torch.channels_last)
+        assert ours.float()(x).stride(1) == 1
 
 
 @kinds

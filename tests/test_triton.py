@@ -110,6 +110,16 @@ def test_every_kernel_compiles_once_and_fits_in_shared_memory():
 
 @needs_gpu
 @pytest.mark.parametrize("form", LAUNCHES)
+@pytest.mark.parametrize("rows", [8, 140_000])
+def test_auto_picks_it_only_where_it_was_measured_faster(launches, form, rows):
+    ours, plain, operands, _ = _job(form, "cuda", rows, 128)
+    assert_as_accurate_as_torch(ours, plain, operands)
+    is_measured = torch.cuda.get_device_capability() == (9, 0)
+    assert bool(launches) == (is_measured and rows > 8 and form != "rank-1")
+
+
+@needs_gpu
+@pytest.mark.parametrize("form", LAUNCHES)
 def test_results_repeat_bit_for_bit(triton_backend, form):
     ours, _, operands, dy = _job(form, "cuda", rows=5000, width=128)
     assert_close(results(ours, operands, dy), results(ours, operands, dy), rtol=0, atol=0)

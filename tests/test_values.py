@@ -157,9 +157,13 @@ def test_rank_one(p, variant):
     p.check(batch_linear, rank_one_formula, operands, **options)
 
 
+def _batched(x, weight, bias):
+    return torch.einsum("nsi,soi->nso", x, weight) + bias
+
+
 LONG_SUMS = {
     "wide stacks": (stacked_linear, stacked_loop, [(20, 2, 4500), (2, 40, 4500), (2, 40)], {}),
-    "tall stacks": (stacked_linear, stacked_loop, [(20000, 2, 24), (2, 40, 24), (2, 40)], {}),
+    "tall stacks": (stacked_linear, _batched, [(20000, 2, 24), (2, 40, 24), (2, 40)], {}),
     "rank-1": (
         batch_linear,
         rank_one_formula,
@@ -234,11 +238,8 @@ def test_odd_widths(backend, inputs, outputs):
     stacks = 2 if backend.is_interpreted else 64
     x, weight = backend.randn(256, stacks, inputs), backend.randn(stacks, outputs, inputs)
 
-    def formula(x, weight, bias):
-        return torch.einsum("nsi,soi->nso", x, weight) + bias
-
     assert_as_accurate_as_torch(
-        stacked_linear, formula, (x, weight, backend.randn(stacks, outputs))
+        stacked_linear, _batched, (x, weight, backend.randn(stacks, outputs))
     )
 
 

@@ -1,4 +1,4 @@
-"""Whether the Triton kernels can run, without importing Triton to find out."""
+"""Whether the Triton kernels can run and where they pay, without importing Triton to find out."""
 
 import functools
 import importlib
@@ -9,7 +9,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from .._groups import Groups
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MEASURED_ON = (9, 0)  # the compute capability of an H100 or H200
+# Smaller calls are bound by the host, where torch launches its operators faster than Triton.
+_LEAST_ROUTED_PRODUCTS = 1 << 25
+_LEAST_TERMS = 8_000_000
 
 
 @functools.cache
@@ -38,3 +44,15 @@ def can_run(x: Tensor) -> bool:
     if runs_on() == "interpreter":
         return x.is_cpu or x.is_cuda
     return x.is_cuda and _capability(x.get_device()) >= (8, 0)
+
+
+def is_faster(groups: Groups, x: Tensor, weight: Tensor, logsumexp: bool) -> bool:
+    """Whether the kernels were measured to beat `aten` in training, on such a call and GPU."""
+    if groups.index is not None:
+        is_large = weight.dim() == 3 and x.numel() * weight.shape[1] >= _LEAST_ROUTED_PRODUCTS
+    else:
+        is_large = logsumexp and x.shape[0] * groups.size * weight.shape[-2] >= _LEAST_TERMS
+    if not is_large or runs_on() != "cuda" or _capability(x.get_device()) != _MEASURED_ON:
+        return False
+    uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return x.dtype is torch.bfloat16 or (x.dtype is torch.float32 and not uses_tf32)

@@ -23,7 +23,7 @@ def grouped_linear(
     groups: Groups,
 ) -> Tensor:
     """`reference.linear` on the best backend. r and s come together, and with a 2-D weight."""
-    backend = backend_for(x, weight, r, s, bias)
+    backend = backend_for(groups, x, weight, r, s, bias)
     if backend is reference or backend is aten:
         return backend.linear(x, weight, r, s, bias, groups)
     return kernel_linear(x, weight, r, s, bias, groups, backend)

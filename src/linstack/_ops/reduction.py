@@ -28,12 +28,12 @@ def reduced_linear(
 
     The backward pass may need the result, which is at least float32: copy it before handing it out.
     """
+    backend = backend_for(groups, x, weight, bias, logsumexp=logsumexp)
+    if backend is reference or not x.numel() or not weight.numel():
+        return reference.reduced(x, weight, bias, groups, shape, logsumexp)
     outputs, inputs = weight.shape[-2:]
     if outputs < 16 and 4 * outputs <= inputs:  # z is far smaller than x, and too thin for a tile
         return reference.fold(grouped_linear(x, weight, None, None, bias, groups), shape, logsumexp)
-    backend = backend_for(x, weight, bias)
-    if backend is reference or not x.numel() or not weight.numel():
-        return reference.reduced(x, weight, bias, groups, shape, logsumexp)
     if backend is aten:
         backend = ChunkedReducer(aten.linear)
     elif backend is not cpu and groups.index is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backends import aten, cpu, gpu
+from .._groups import Groups
 from .._torch_internals import needs_plain_torch
 from . import reference
 
@@ -62,7 +63,9 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
-def backend_for(x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Any:
+def backend_for(
+    groups: Groups, x: Tensor, weight: Tensor, *vectors: Tensor | None, logsumexp: bool = False
+) -> Any:
     """The module that is to run a call."""
     if needs_plain_torch(x, weight, *vectors):
         return reference
@@ -70,7 +73,9 @@ def backend_for(x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Any:
     fits_cpu = x.is_cpu and x.dtype is torch.float32
     if name == "auto":
         # The kernel picks among its own methods by cost, and no shape was found where aten wins.
-        return cpu if fits_cpu and cpu.INSTRUCTION_SET else aten
+        if fits_cpu and cpu.INSTRUCTION_SET:
+            return cpu
+        return gpu.kernel() if x.is_cuda and gpu.is_faster(groups, x, weight, logsumexp) else aten
     if name == "cpu":
         if not fits_cpu:
             raise RuntimeError(

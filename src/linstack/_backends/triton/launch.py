@@ -22,13 +22,15 @@ class Tile(NamedTuple):
 # By kernel and bytes of an element, never by the size of the batch.
 TILES = {
     ("product", 4): Tile(128, 64, 32, 4, 3),
-    ("product", 2): Tile(128, 128, 64, 8, 3),
+    ("product", 2): Tile(128, 128, 32, 4, 4),
     ("outer_product", 4): Tile(64, 64, 32, 4, 3),
     ("outer_product", 2): Tile(128, 128, 64, 8, 3),
     ("reduction", 4): Tile(64, 64, 32, 4, 3),
     ("reduction", 2): Tile(64, 64, 128, 4, 3),
 }
-FULL_PRECISION = "ieee"
+# Without TF32, float32 is split into three bfloat16 parts that hold all its 24 bits. Six products
+# of those on the tensor cores were measured faster and more accurate than one on the float32 units.
+FULL_PRECISION = "bf16x6"
 
 
 def ceil_div(a: int, b: int) -> int:
