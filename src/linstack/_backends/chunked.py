@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._groups import Groups
 
-# Bytes of a chunk: on a CPU it should stay in cache, on a GPU outlast the launch of its kernels.
-_CHUNK_CPU = 4 << 20
-_CHUNK_ACCELERATOR = 128 << 20
+# Elements of a chunk: on a CPU it should stay in cache, on a GPU outlast the launch of its kernels.
+_CHUNK_CPU = 1 << 20
+_CHUNK_ACCELERATOR = 1 << 24
 _LEAST_ROWS, _LEAST_COLUMNS = 128, 256  # fewer would make a poor matrix product
 _MOST_CHUNKS_ACCELERATOR = 16
 # A term this far below the total counts as zero, for subnormal numbers are slow on a CPU.
@@ -41,9 +41,9 @@ def chunks(groups: Groups, x: Tensor, y: Tensor) -> list[Chunk]:
     results, outputs = y.shape
     step = x.shape[0] // results
     terms = groups.size if groups.index is None else step
-    elements = (_CHUNK_CPU if x.is_cpu else _CHUNK_ACCELERATOR) // x.element_size()
+    elements = _CHUNK_CPU
     if not x.is_cpu:
-        elements = max(elements, y.numel() * terms // _MOST_CHUNKS_ACCELERATOR)
+        elements = max(_CHUNK_ACCELERATOR, y.numel() * terms // _MOST_CHUNKS_ACCELERATOR)
     # A multiple of the width of any tile.
     width = max(_LEAST_COLUMNS, elements // (results * terms) // _LEAST_COLUMNS * _LEAST_COLUMNS)
     height = max(_LEAST_ROWS, elements // (min(width, outputs) * terms))
