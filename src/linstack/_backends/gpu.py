@@ -14,7 +14,7 @@ from .._groups import Groups
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MEASURED_ON = (9, 0)  # the compute capability of an H100 or H200
 # Smaller calls are bound by the host, where torch launches its operators faster than Triton.
-_LEAST_ROUTED_PRODUCTS = 1 << 25
+_LEAST_ROUTED_PRODUCTS = 1 << 26
 _LEAST_TERMS = 1 << 26
 
 
