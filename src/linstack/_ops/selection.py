@@ -72,7 +72,7 @@ def backend_for(
     name = _forced.name
     fits_cpu = x.is_cpu and x.dtype is torch.float32
     if name == "auto":
-        # The kernel picks among its own methods by cost, and no shape was found where aten wins.
+        # The cost rule lies in the kernel, which has a method for each kind of shape.
         if fits_cpu and cpu.INSTRUCTION_SET:
             return cpu
         return gpu.kernel() if x.is_cuda and gpu.is_faster(groups, x, weight, logsumexp) else aten
