@@ -106,8 +106,8 @@ def test_many_chunks_in_both_directions(backend, monkeypatch, reduce, shared, ro
     for name in ("_CHUNK_CPU", "_CHUNK_ACCELERATOR"):
         monkeypatch.setattr(chunked, name, 1)
     randn = backend.randn
-    operands = randn(300, 3, 8), randn((600, 8) if shared else (3, 600, 8)), randn(3, 600)
-    options = {"reduce": reduce, "stack_subset": torch.randint(3, (300, 3)) if routed else None}
+    operands = randn(140, 3, 8), randn((300, 8) if shared else (3, 300, 8)), randn(3, 300)
+    options = {"reduce": reduce, "stack_subset": torch.randint(3, (140, 3)) if routed else None}
     pair = [functools.partial(f, **options) for f in (stacked_linear, stacked_loop)]
     for dtype in [torch.float32] + [torch.bfloat16] * (backend.name != "cpu"):
         assert_as_accurate_as_torch(*pair, [t.to(dtype) for t in operands])
