@@ -21,7 +21,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
-is_tracing = torch._C._is_tracing
+_is_tracing = torch._C._is_tracing
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
@@ -29,7 +29,7 @@ def is_watched() -> bool:
     """Whether a compiler, tracer, transform or mode follows the operations. It sees no kernel."""
     return bool(
         is_compiling()
-        or is_tracing()
+        or _is_tracing()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack()
@@ -64,7 +64,7 @@ def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(check)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if is_compiling() or not is_tracing():
+        if is_compiling() or not _is_tracing():
             return check(*args, **kwargs)
         state = torch._C._get_tracing_state()
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from .._checks import check_count
 from .._layers.rank_one import RankOneLayer, layers_whose_weight_is_read
-from .._torch_internals import is_tracing, is_watched
+from .._torch_internals import is_watched, untraced
 from .axis import check_module, label
 from .containers import map_tensors
 from .convert import check_members_agree, convert
@@ -84,7 +83,6 @@ class BatchEnsemble(nn.Module):
 
     def _tiled(self, args: Any, kwargs: Any) -> tuple[Any, Any, int | None]:
         """Both with their tensors tiled, and the number of rows that those now have."""
-        batch: list[int] = []
         done: list[tuple[Tensor, Tensor]] = []
 
         def tile(name: str, tensor: Tensor) -> Tensor:
@@ -93,14 +91,8 @@ class BatchEnsemble(nn.Module):
                     return tiled
             if tensor.dim() == 0:
                 return tensor
-            batch.append(tensor.shape[0])
-            if (is_compiling() or not is_tracing()) and batch[-1] != batch[0]:
-                if batch[-1] == 1:
-                    return tensor  # it broadcasts
-                raise ValueError(
-                    f"expected {batch[0]} rows in {name}, as in the first tensor, got shape "
-                    f"{tuple(tensor.shape)}; if it has no batch dimension, name it in `untiled`"
-                )
+            if done and not _has_the_batch(name, tensor, done[0][0]):
+                return tensor
             done.append((tensor, torch.cat([tensor] * self.num_estimators)))
             return done[-1][1]
 
@@ -117,9 +109,9 @@ class BatchEnsemble(nn.Module):
             for at, value in enumerate(args)
         ]
         kwargs = {name: argument(name, value) for name, value in kwargs.items()}
-        if not batch:
+        if not done:
             raise ValueError("found no tensor to tile among the arguments")
-        return args, kwargs, batch[0] * self.num_estimators
+        return args, kwargs, done[0][1].shape[0]
 
 
 def batch_ensemble(
@@ -142,6 +134,18 @@ def batch_ensemble(
     return BatchEnsemble(
         core_model, num_estimators, *flags, init=init, keep_weights=keep_weights, untiled=untiled
     )
+
+
+@untraced
+def _has_the_batch(name: str, tensor: Tensor, first: Tensor) -> bool:
+    """False for a single row, which broadcasts."""
+    rows, batch = tensor.shape[0], first.shape[0]
+    if rows != batch and rows != 1:
+        raise ValueError(
+            f"expected {batch} rows in {name}, as in the first tensor, got shape "
+            f"{tuple(tensor.shape)}; if it has no batch dimension, name it in `untiled`"
+        )
+    return rows == batch
 
 
 def _positional_names(model: nn.Module, untiled: tuple[str, ...]) -> list[str]:
