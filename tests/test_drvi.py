@@ -10,12 +10,19 @@ import torch
 from scvi.external import DRVI
 from torch.testing import assert_close
 
-from linstack import accelerate
+from linstack import accelerate, use_backend
 
 from .support import ran_on_a_kernel, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!linstack)")
 TRAINING = {"max_epochs": 2, "accelerator": "cpu", "enable_progress_bar": False, "batch_size": 32}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _on_the_kernel():
+    """aten's reduction leaves the same autograd node, and must not pass for the kernel's."""
+    with use_backend("cpu"):
+        yield
 
 
 def _cells():

@@ -87,3 +87,13 @@ def test_fast_attribute_access():
     prune.identity(linear, "weight")
     assert internals.parameter(linear, "weight") is linear.weight
     assert not internals.is_plain_linear(linear)
+
+
+def test_finding_and_removing_hooks():
+    module, hook = internals.NeverBypassed(), lambda *_: None
+    assert internals.call_changers(module) == []
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+    module.register_full_backward_hook(hook)
+    assert internals.call_changers(module) == [hook, hook]
+    internals.remove_hooks(module, lambda found: found is hook)
+    assert sum(map(len, internals.hook_tables(module))) == 1  # the marker

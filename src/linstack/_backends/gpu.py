@@ -20,7 +20,7 @@ _LEAST_TERMS = 1 << 26
 
 @functools.cache
 def runs_on() -> str | None:
-    """ "cuda", "interpreter", or None."""
+    """One of "cuda" and "interpreter", or None."""
     if importlib.util.find_spec("triton") is None:
         return None
     if os.environ.get("TRITON_INTERPRET") == "1":

@@ -61,7 +61,7 @@ def member_view(model: Model, member: int) -> Model:
     """One member of an ensemble, as an ensemble of one that has the very same parameters.
 
     Its gradients go to `model`, and hooks on `model` run in it too. The other members get gradients
-    of zero, which weight decay and momentum ignore: `freeze` them. Save `model`, not the view.
+    of zero, but weight decay and momentum still move them: `freeze` them. Save `model` itself.
 
     Example:
         >>> layer = linstack.StackedLinearLayer(3, 8, 2)
