@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import importlib.util
 import os
 import subprocess
@@ -13,6 +14,7 @@ import torch
 import linstack
 from linstack._backends import cpu
 
+from .forms import FORMS, Form
 from .support import ROOT, Backend
 
 hypothesis.settings.register_profile(
@@ -98,3 +100,23 @@ def triton_backend(request):
 @pytest.fixture(params=["cpu"] + (["cuda"] if HAS_CUDA else []))
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The name and arguments of each call into the extension."""
+    calls = []
+
+    def spy(name, primitive, *arguments):
+        calls.append((name, arguments))
+        primitive(*arguments)
+
+    for name in ("product", "outer_product", "reduce", "reduce_backward"):
+        monkeypatch.setattr(cpu, name, functools.partial(spy, name, getattr(cpu, name)))
+    return calls
+
+
+@pytest.fixture(params=FORMS)
+def form(request):
+    """Every layer, in every way of calling it."""
+    return Form(request.param)

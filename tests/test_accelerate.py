@@ -167,3 +167,23 @@ def test_an_object_that_holds_a_module():
     assert ran_on_a_kernel(holder.module(torch.randn(2, 3, 20)))
     with pytest.raises(TypeError, match="got list"):
         accelerate([holder.module])
+
+
+@foreign
+def test_compiled_it_keeps_the_kernel_and_exported_it_needs_none(build, x_shape, kernel_calls):
+    torch.compiler.reset()
+    original, x = build(), torch.randn(x_shape, requires_grad=True)
+    faster = accelerate(copy.deepcopy(original))
+    compiled = torch.compile(faster, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(_step(compiled, x), _step(original, x), atol=2e-4, rtol=1e-4)
+    assert kernel_calls
+    kernel_calls.clear()
+    assert_close(torch.export.export(faster, (x,), strict=True).module()(x), original(x))
+    assert not kernel_calls
+
+
+def test_compiled_it_leaves_to_the_original_what_that_broadcasts():
+    torch.compiler.reset()
+    original, x = original_batch_linear()(20, 30, 3), torch.randn(6, 1)
+    faster = accelerate(copy.deepcopy(original))
+    assert_close(torch.compile(faster, fullgraph=True, backend="aot_eager")(x), original(x))

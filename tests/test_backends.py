@@ -16,20 +16,6 @@ from linstack.functional import batch_linear, stacked_linear
 from .support import ROOT, results, run_python, threads
 
 
-@pytest.fixture
-def kernel_calls(monkeypatch):
-    """The name and arguments of each call into the extension."""
-    calls = []
-
-    def spy(name, primitive, *arguments):
-        calls.append((name, arguments))
-        primitive(*arguments)
-
-    for name in ("product", "outer_product", "reduce", "reduce_backward"):
-        monkeypatch.setattr(cpu, name, functools.partial(spy, name, getattr(cpu, name)))
-    return calls
-
-
 def test_the_extension_is_loaded():
     assert linstack.backends().get("cpu") in ("avx512", "avx2", "neon"), cpu.WHY_UNUSABLE
 

@@ -180,3 +180,13 @@ def test_the_example(tmp_path):
     plain, faster = (float(line.split()[1]) for line in lines[-3:-1])
     assert faster == pytest.approx(plain, rel=1e-4)
     assert (tmp_path / "plot.png").exists()
+
+
+def test_the_compiled_decoder_stays_fused(kernel_calls):
+    model = accelerate(_model())
+    model.module.eval()
+    expected = _decode(model)[0]
+    kernel_calls.clear()
+    model.module.decoder.compile(backend="aot_eager")
+    assert_close(_decode(model)[0], expected)
+    assert "reduce" in [name for name, _ in kernel_calls]

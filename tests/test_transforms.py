@@ -1,4 +1,4 @@
-"""Compilers, tracers, transforms and autocast: whatever works with the originals."""
+"""Transforms and autocast on each op, against the plain formulas."""
 
 import pytest
 import torch
@@ -137,51 +137,12 @@ def test_functional_call(model):
     assert model(x).unique().numel() > 1
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compile(device, model, dynamic):
-    torch.compiler.reset()
-    compiled = torch.compile(model.to(device), fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for rows in (6, 7, 1):
-        x, parameters = model.x(rows), list(model.parameters())
-        ours, eager = (torch.autograd.grad(_loss(m)(x), parameters) for m in (compiled, model))
-        assert_close(ours, eager)
-
-
-def test_inductor(device):
-    torch.compiler.reset()
-    models = [Model(form).to(device) for form in ("rank-1", "subsets", "logsumexp")]
-    inputs = [model.x(7) for model in models]
-
-    def loss():
-        return sum(_loss(model)(x) for model, x in zip(models, inputs, strict=True))
-
-    weights = [model.layer.weight for model in models]
-    found = [torch.autograd.grad(f(), weights) for f in (torch.compile(loss, fullgraph=True), loss)]
-    assert_close(*found)
-
-
-def test_compiled_jvp(model):
+@pytest.mark.parametrize("name", ["jvp", "forward mode", "jacrev", "vmap(grad)"])
+def test_transforms_inside_compiled_code(model, name):
     torch.compiler.reset()
     (ours, plain), operands = model.functions(), model.operands()
-    compiled = torch.compile(lambda: TRANSFORMS["jvp"](ours, operands), backend="aot_eager")
-    assert_close(compiled(), TRANSFORMS["jvp"](plain, operands))
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_export_with_a_dynamic_batch(model, strict):
-    batch = {"x": {0: torch.export.Dim("batch")}}
-    program = torch.export.export(model, (model.x(8),), dynamic_shapes=batch, strict=strict)
-    for rows in (1, 13):
-        x = model.x(rows)
-        assert_close(program.module()(x), model(x))
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.as_tensor results")
-def test_trace(model):
-    traced = torch.jit.trace(model, model.x(8))
-    for rows in (1, 13):
-        x = model.x(rows)
-        assert_close(traced(x), model(x))
+    compiled = torch.compile(lambda: TRANSFORMS[name](ours, operands), backend="aot_eager")
+    assert_close(compiled(), TRANSFORMS[name](plain, operands))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ._torch_internals import is_watched, needs_plain_torch
+from . import _operators
+from ._torch_internals import is_compiled, is_watched, needs_plain_torch
 
 IndexLike: TypeAlias = Tensor | int | slice | Sequence[Any] | Any  # Any: a NumPy array
 
@@ -28,6 +29,12 @@ def positions(name: str, index: IndexLike, size: int, device: torch.device) -> T
         raise IndexError(f"expected {name} to hold integers or a mask, got {index.dtype}")
     elif index.dtype != torch.int64:
         index = index.long()
+    if index.dtype == torch.int64 and is_compiled(index):
+        return _compiled_positions(name, index, size).to(device)
+    return _checked(name, index, size, device)
+
+
+def _checked(name: str, index: Tensor, size: int, device: torch.device) -> Tensor:
     if (
         index.dtype == torch.int64
         and index.is_cpu
@@ -44,6 +51,15 @@ def positions(name: str, index: IndexLike, size: int, device: torch.device) -> T
     except IndexError as error:
         raise IndexError(f"{name} does not fit the {size} to choose from: {error}") from None
     return picks.to(device)
+
+
+# Inductor's own check of an index aborts the process if it fails among several threads.
+_compiled_positions = _operators.opaque(
+    "positions",
+    "(str name, Tensor index, SymInt size) -> Tensor",
+    lambda name, index, size: _checked(name, index, size, index.device).contiguous(),
+    lambda name, index, size: index.new_empty(index.shape),
+)
 
 
 def broadcast_with_rows(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:

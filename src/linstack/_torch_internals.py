@@ -1,52 +1,107 @@
-"""Every use of a private part of torch. tests/test_torch_internals.py covers each."""
+"""Every use of a private part of torch. tests/test_torch_internals.py covers each.
+
+On a torch that lacks one of them, everything runs in torch's own operators.
+"""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch._C import (
-    _are_functorch_transforms_active,
-    _has_storage,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
+from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as module_globals
-from torch.utils._device import DeviceContext
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
-_is_tracing = torch._C._is_tracing
-any_autocast_enabled = torch._C._is_any_autocast_enabled
+PRIVATE_NAMES = (
+    "_C._are_functorch_transforms_active",
+    "_C._get_tracing_state",
+    "_C._has_storage",
+    "_C._is_any_autocast_enabled",
+    "_C._is_torch_function_mode_enabled",
+    "_C._is_tracing",
+    "_C._len_torch_dispatch_stack",
+    "_C._set_tracing_state",
+    "Tensor._is_zerotensor",
+    "autograd.forward_ad._current_level",
+    "compiler._is_exporting_flag",
+    "nn.modules.module._global_backward_hooks",
+    "nn.modules.module._global_backward_pre_hooks",
+    "nn.modules.module._global_forward_hooks",
+    "nn.modules.module._global_forward_pre_hooks",
+    "overrides._get_current_function_mode_stack",
+)
+
+
+def _exists(name: str) -> bool:
+    try:
+        operator.attrgetter(name)(torch)
+    except AttributeError:
+        return False
+    return True
+
+
+MISSING = ", ".join(f"torch.{name}" for name in PRIVATE_NAMES if not _exists(name))
 
 
 def is_watched() -> bool:
     """Whether a compiler, tracer, transform or mode follows the operations. It sees no kernel."""
+    if MISSING:
+        return is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
     return bool(
-        is_compiling()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
+        is_compiling() or _C._is_tracing() or _C._len_torch_dispatch_stack() or _is_transformed()
+    )
+
+
+def is_compiled(*tensors: Tensor | None) -> bool:
+    """Whether `torch.compile` follows the operations and nothing else does, on ordinary tensors."""
+    if MISSING or not is_dynamo_compiling():
+        return False
+    # In torch 2.11, Dynamo takes `is_exporting()` for true in every compilation.
+    if torch.compiler._is_exporting_flag or _is_transformed():
+        return False
+    return all(tensor is None or type(tensor) in _ORDINARY_TYPES for tensor in tensors)
+
+
+def _is_transformed() -> bool:
+    return (
+        _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or _len_torch_dispatch_stack()
-        or (_is_torch_function_mode_enabled() and _any_mode_but_default_device())
+        or (_C._is_torch_function_mode_enabled() and _any_mode_but_default_device())
     )
 
 
 def needs_plain_torch(*tensors: Tensor | None) -> bool:
-    """Whether the call is watched, or a tensor is more than its memory shows to a kernel."""
-    if is_watched():
+    """Whether the call may be watched, or a tensor is more than its memory shows to a kernel."""
+    if MISSING or is_watched():
         return True
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _ORDINARY_TYPES or not _has_storage(tensor) or tensor.is_neg()
+            type(tensor) not in _ORDINARY_TYPES or not _C._has_storage(tensor) or tensor.is_neg()
         ):
             return True
     return False
+
+
+def surely(condition: Any) -> bool:
+    """A comparison of sizes. False if a compiler cannot decide it, as when a mask set a size."""
+    if condition is True or condition is False:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
+
+
+def any_autocast_enabled() -> bool:
+    """Whether autocast may be on for some device."""
+    if MISSING:
+        return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "mps", "xpu"))
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # which that forgets
 
 
 def is_lazy_zero(gradient: Tensor) -> bool:
@@ -56,7 +111,7 @@ def is_lazy_zero(gradient: Tensor) -> bool:
 
 def _any_mode_but_default_device() -> bool:
     modes = torch.overrides._get_current_function_mode_stack()
-    return any(type(mode) is not DeviceContext for mode in modes)
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
 def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -64,14 +119,14 @@ def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(check)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if is_compiling() or not _is_tracing():
+        if MISSING or is_compiling() or not _C._is_tracing():
             return check(*args, **kwargs)
-        state = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        state = _C._get_tracing_state()
+        _C._set_tracing_state(None)  # type: ignore[attr-defined]
         try:
             return check(*args, **kwargs)
         finally:
-            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+            _C._set_tracing_state(state)  # type: ignore[attr-defined]
 
     return run
 
@@ -103,9 +158,10 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def runs_only_forward(module: nn.Module) -> bool:
-    """Whether calling `module` runs the `forward` of its class, and no hook."""
+    """Whether calling `module` surely runs the `forward` of its class, and no hook."""
     return not (
-        "forward" in module.__dict__
+        MISSING
+        or "forward" in module.__dict__
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

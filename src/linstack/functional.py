@@ -8,7 +8,7 @@ from . import _checks, _indices, _rows
 from ._autocast import cast_like_linear
 from ._ops.linear import grouped_linear
 from ._ops.reduction import reduced_linear
-from ._torch_internals import any_autocast_enabled, is_watched
+from ._torch_internals import any_autocast_enabled, is_compiled, is_watched
 
 __all__ = ["batch_linear", "stacked_linear"]
 
@@ -102,7 +102,7 @@ def _reduced(
         y = y + shared_bias
     elif reduce == "mean":
         y = y / terms
-    elif y.requires_grad and y.dtype == x.dtype and not is_watched():
+    elif y.requires_grad and y.dtype == x.dtype and (is_compiled() or not is_watched()):
         y = y.clone()
     return y.to(x.dtype).view(*x.shape[:-2], weight.shape[-2])
 

@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._groups import Groups
+from .packing import Packing
 
 # Up to this many elements, gathering a weight for each row beats sorting the rows.
 _GATHER_LIMIT_CPU = 1 << 19
 _GATHER_LIMIT_ACCELERATOR = 1 << 23
-# Costs in multiply-adds: of one more call, and of moving one element.
-_CALL_CPU, _CALL_ACCELERATOR, _MOVE = 1 << 21, 1 << 28, 32
 
 
 def linear(
@@ -96,59 +95,24 @@ def _routed(
         r, s, bias = (p if p is None else p.index_select(0, index) for p in (r, s, bias))
         return _scale_rows(x, weight, r, s, bias)
 
-    _, outputs, inputs = weight.shape
-    rows = x.shape[0]
-    limit = _GATHER_LIMIT_CPU if x.is_cpu else _GATHER_LIMIT_ACCELERATOR
-    if rows * outputs * inputs <= limit or not _can_read(index):
+    if gathers_weights(x, weight):
         bias = None if bias is None else bias.index_select(0, index)
         return _batched(x.unsqueeze(1), weight.index_select(0, index), bias).squeeze(1)
 
-    return _sorted(x, weight, bias, index)
+    packing = Packing(index, weight)
+    batch, blocks = packing.packed(x)
+    parts = [_batched(batch, weight, bias).flatten(0, 1)] if packing.depth else []
+    if blocks:
+        weights, biases = weight.unbind(), [None] * len(weight) if bias is None else bias.unbind()
+        parts += [F.linear(block, weights[k], biases[k]) for k, block in blocks.items()]
+    return packing.unpacked(parts)
 
 
-def _sorted(x: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor) -> Tensor:
-    """One bmm takes the first `depth` rows of each stack, padded. Longer stacks add a call."""
-    stacks, _, inputs = weight.shape
-    sorted_index, order = index.sort(stable=True)
-    starts = torch.searchsorted(sorted_index, torch.arange(stacks + 1, device=x.device))
-    counts = starts.diff().tolist()
-    depth = _cheapest_depth(counts, weight)
-    leftovers = {stack: count - depth for stack, count in enumerate(counts) if count > depth}
-
-    position = torch.arange(len(x), device=x.device) - starts[sorted_index]
-    is_leftover = position >= depth
-    slots = torch.where(
-        is_leftover, is_leftover.cumsum(0) + (stacks * depth - 1), sorted_index * depth + position
+def gathers_weights(x: Tensor, weight: Tensor) -> bool:
+    """Whether routed rows are too few to sort, or their index cannot be read on the host."""
+    limit = _GATHER_LIMIT_CPU if x.is_cpu else _GATHER_LIMIT_ACCELERATOR
+    return (
+        x.shape[0] * weight.shape[1] * weight.shape[2] <= limit
+        or x.is_meta
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
     )
-    slots = torch.empty_like(slots).scatter_(0, order, slots)
-    sizes = [stacks * depth, *leftovers.values()]
-    padded, *blocks = x.new_zeros(sum(sizes), inputs).index_copy_(0, slots, x).split(sizes)
-
-    results = []
-    if depth:
-        results.append(_batched(padded.view(stacks, depth, inputs), weight, bias).flatten(0, 1))
-    if leftovers:
-        weights, biases = weight.unbind(), [None] * stacks if bias is None else bias.unbind()
-        results += [
-            F.linear(b, weights[k], biases[k]) for k, b in zip(leftovers, blocks, strict=True)
-        ]
-    return (torch.cat(results) if leftovers else results[0]).index_select(0, slots)
-
-
-def _cheapest_depth(counts: list[int], weight: Tensor) -> int:
-    stacks, outputs, inputs = weight.shape
-    call = _CALL_CPU if weight.is_cpu else _CALL_ACCELERATOR
-    row = outputs * inputs + _MOVE * (outputs + inputs)
-    rows = sum(counts)
-    costs: dict[int, int] = {}
-    in_longer_stacks = 0
-    for longer, depth in enumerate([*sorted(counts, reverse=True), 0]):
-        all_rows = stacks * depth + in_longer_stacks - longer * depth
-        if all_rows <= 4 * rows or not depth:  # so that memory follows the batch
-            costs.setdefault(depth, all_rows * row + longer * call)
-        in_longer_stacks += depth
-    return min(costs, key=costs.__getitem__)
-
-
-def _can_read(index: Tensor) -> bool:
-    return not index.is_meta and not (index.is_cuda and torch.cuda.is_current_stream_capturing())

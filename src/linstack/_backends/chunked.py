@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .._groups import Groups
+from . import aten
+from .kernel import Kernel
 
 # Elements of a chunk: on a CPU it should stay in cache, on a GPU outlast the launch of its kernels.
 _CHUNK_CPU = 1 << 20
@@ -36,8 +38,12 @@ class Chunk(NamedTuple):
         """(rows, 1, columns), to broadcast with z."""
         return y[self.rows, None, self.columns]
 
+    def gradient_of_sum(self, dy: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.of_result(dy).to(dtype).expand(-1, self.terms, -1)
 
-def chunks(groups: Groups, x: Tensor, y: Tensor) -> list[Chunk]:
+
+def chunks(groups: Groups, x: Tensor, y: Tensor, kernel: Kernel | None = None) -> list[Chunk]:
+    """Routed rows need the kernel that is to take them."""
     results, outputs = y.shape
     step = x.shape[0] // results
     terms = groups.size if groups.index is None else step
@@ -50,7 +56,9 @@ def chunks(groups: Groups, x: Tensor, y: Tensor) -> list[Chunk]:
     found = []
     for row in range(0, results, height):
         rows, x_rows = slice(row, row + height), slice(row * step, (row + height) * step)
-        part = groups if groups.index is None else Groups(groups.size, index=groups.index[x_rows])
+        part = groups
+        if kernel is not None and groups.index is not None:
+            part = kernel.prepare(Groups(groups.size, index=groups.index[x_rows]))
         for column in range(0, outputs, width):
             found.append(Chunk(rows, slice(column, column + width), x_rows, part, terms))
     return found
@@ -120,15 +128,18 @@ def _exp_relative_to(z: Tensor, top: Tensor) -> Tensor:
 
 
 class ChunkedReducer:
-    """A `Reducer` around a differentiable function like `aten.linear`."""
+    """A `Reducer` that leaves stacked rows to `aten`, and routed rows to a kernel."""
 
-    def __init__(self, linear: Callable[..., Tensor]) -> None:
-        self._linear = linear
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
 
-    def _z(self, chunk: Chunk, operands: list[Any]) -> Tensor:
-        x, weight, bias = operands
-        z = self._linear(x, weight, None, None, bias, chunk.groups)
-        return z if z.dim() == 3 else z.unflatten(0, (-1, chunk.terms))
+    def _z(self, chunk: Chunk, *operands: Tensor | None) -> Tensor:
+        x, weight, bias = chunk.of(*operands)
+        if chunk.groups.index is None:
+            return aten.linear(x, weight, None, None, bias, chunk.groups)
+        z = x.new_empty(len(x), weight.shape[-2])
+        self._kernel.product(chunk.groups, x, weight, False, None, None, bias, z, None, None)
+        return z.unflatten(0, (-1, chunk.terms))
 
     def reduce(
         self,
@@ -139,8 +150,8 @@ class ChunkedReducer:
         logsumexp: bool,
         y: Tensor,
     ) -> None:
-        for chunk in chunks(groups, x, y):
-            z, result = self._z(chunk, chunk.of(x, weight, bias)), chunk.of_result(y)
+        for chunk in chunks(groups, x, y, self._kernel):
+            z, result = self._z(chunk, x, weight, bias), chunk.of_result(y)
             if logsumexp:
                 top = z.real.amax(1, keepdim=True).nan_to_num_(0, 0, 0).to(y.dtype)
                 torch.add(_exp_relative_to(z, top).sum(1, keepdim=True).log_(), top, out=result)
@@ -160,30 +171,40 @@ class ChunkedReducer:
         weight_grad: Tensor | None,
         bias_grad: Tensor | None,
     ) -> None:
-        gradients, pieces = (x_grad, weight_grad, bias_grad), chunks(groups, x, y)
         if logsumexp:  # where every term is -inf, each gets a gradient of zero
             y = y.masked_fill(y == -math.inf, 0)
 
-        def z_gradient(chunk: Chunk, z: Tensor | None = None) -> Tensor:
-            dz = chunk.of_result(dy)
+        def z_gradient(chunk: Chunk) -> Tensor:
             if not logsumexp:
-                return dz.to(x.dtype).expand(-1, chunk.terms, -1)
-            z = self._z(chunk, chunk.of(x, weight, bias)) if z is None else z
-            return _exp_relative_to(z, chunk.of_result(y)).conj().mul_(dz).to(x.dtype)
+                return chunk.gradient_of_sum(dy, x.dtype)
+            shares = _exp_relative_to(self._z(chunk, x, weight, bias), chunk.of_result(y))
+            return shares.conj().mul_(chunk.of_result(dy)).to(x.dtype)
 
-        if groups.index is None:
-            return fill_stacked_gradients(z_gradient, pieces, x, weight, gradients)
+        fill = fill_stacked_gradients if groups.index is None else self._fill_routed_gradients
+        pieces = chunks(groups, x, y, self._kernel)
+        fill(z_gradient, pieces, x, weight, (x_grad, weight_grad, bias_grad))
 
+    def _fill_routed_gradients(
+        self,
+        z_gradient: Callable[[Chunk], Tensor],
+        pieces: list[Chunk],
+        x: Tensor,
+        weight: Tensor,
+        gradients: Gradients,
+    ) -> None:
         totals = [t if t is None else t.zero_() for t in map(_for_sums, gradients)]
+        kernel, x, weight = self._kernel, x.conj(), weight.conj()
         for chunk in pieces:
-            operands: list[Any] = [
-                t if t is None else t.detach() for t in chunk.of(x, weight, bias)
-            ]
-            pairs = zip(operands, chunk.of(*totals), strict=True)
-            wanted = {t.requires_grad_(): total for t, total in pairs if total is not None}
-            with torch.enable_grad():
-                z = self._z(chunk, operands)
-            parts = torch.autograd.grad(z, list(wanted), z_gradient(chunk, z.detach()))
-            for total, part in zip(wanted.values(), parts, strict=True):
-                total.add_(part)
+            groups, dz, sums = chunk.groups, z_gradient(chunk).flatten(0, 1), chunk.of(*totals)
+            rows, matrices, _ = chunk.of(x, weight, None)
+            dx, dweight, dbias = parts = [t if t is None else x.new_empty(t.shape) for t in sums]
+            if dx is not None:
+                kernel.product(groups, dz, matrices, True, None, None, None, dx, None, None)
+            if dweight is not None or dbias is not None:
+                kernel.outer_product(
+                    groups, rows, dz, matrices, None, None, dweight, None, None, dbias
+                )
+            for total, part in zip(sums, parts, strict=True):
+                if part is not None:
+                    total.add_(part)
         _copy_back(gradients, totals)

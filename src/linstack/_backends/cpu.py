@@ -42,8 +42,12 @@ def attach(native: ModuleType, instruction_set: str | None) -> None:
 
 try:
     attach(importlib.import_module("linstack._native"), os.environ.get("LINSTACK_ISA"))
-except (ImportError, OSError, AttributeError) as error:
-    WHY_UNUSABLE = f"its extension was not built or cannot run here ({error})"
+except ModuleNotFoundError:
+    WHY_UNUSABLE = "its extension was not built: reinstall it where there is a C++17 compiler"
+except (ImportError, OSError) as error:
+    WHY_UNUSABLE = f"its extension cannot run here ({error})"
+except AttributeError as error:
+    WHY_UNUSABLE = f"torch {torch.__version__} does not lend its threads ({error})"
 
 
 def prepare(groups: Groups) -> Groups:

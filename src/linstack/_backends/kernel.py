@@ -1,4 +1,4 @@
-"""What a kernel backend provides. The ops allocate every result and own all autograd."""
+"""What a kernel backend provides: both of these. The ops allocate its results and own autograd."""
 
 from typing import Protocol
 
@@ -41,7 +41,7 @@ class Reducer(Protocol):
         """Fill the gradients that are given, which are contiguous."""
 
 
-class Kernel(Reducer, Protocol):
+class Kernel(Protocol):
     """Primitives over the rows of each group g. Any operand may have any strides."""
 
     def prepare(self, groups: Groups) -> Groups:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._layers.members import HasMembers
+from .._torch_internals import untraced
 from .containers import map_tensors
 
 
@@ -14,10 +15,14 @@ def _feed_every_stack(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, An
     count = next(m for m in model.modules() if isinstance(m, HasMembers)).member_count
 
     def expand(x: Tensor) -> Tensor:
-        is_shared = x.dim() >= 2 and x.shape[-2] == 1
-        return x.expand(*x.shape[:-2], count, -1) if is_shared else x
+        return x.expand(*x.shape[:-2], count, -1) if _has_one_stack(x) else x
 
     return map_tensors(expand, (args, kwargs))
+
+
+@untraced
+def _has_one_stack(x: Tensor) -> bool:
+    return x.dim() >= 2 and x.shape[-2] == 1
 
 
 class _KeepBuffers:

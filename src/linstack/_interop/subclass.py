@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 from .._checks import OperandError
-from .._torch_internals import any_autocast_enabled, is_watched
+from .._torch_internals import any_autocast_enabled, is_compiled, is_watched
 from .table import foreign_class
 
 
@@ -25,8 +25,8 @@ def accelerated_class(cls: Any) -> Any:
 
     @functools.wraps(cls.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Under autocast the originals' dtypes are their own, and a tracer should see their code.
-        if not (is_watched() or any_autocast_enabled()):
+        # Under autocast the originals' dtypes are their own, and an export should see their code.
+        if (not is_watched() or is_compiled()) and not any_autocast_enabled():
             try:
                 result = entry.forward(self, *args, **kwargs)
                 if result is not None:

@@ -1,19 +1,16 @@
 """A linear map and a sum or logsumexp over its stacks, with no wide tensor in between."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import aten, cpu
-from .._backends.chunked import ChunkedReducer
-from .._backends.kernel import Reducer
+from .._backends import aten
 from .._groups import Groups
-from .._torch_internals import bare_apply
-from . import reference, replay
-from .linear import grouped_linear, kernel_linear
-from .selection import backend_for
+from .._torch_internals import MISSING, bare_apply, surely
+from . import compiled, passes, reference, replay
+from .linear import compiled_linear, grouped_linear
+from .selection import backend_for, reducer_of
 
 
 def reduced_linear(
@@ -29,20 +26,44 @@ def reduced_linear(
     The backward pass may need the result, which is at least float32: copy it before handing it out.
     """
     backend = backend_for(groups, x, weight, bias, logsumexp=logsumexp)
-    if backend is reference or not x.numel() or not weight.numel():
+    if backend is reference:
         return reference.reduced(x, weight, bias, groups, shape, logsumexp)
-    outputs, inputs = weight.shape[-2:]
-    if outputs < 16 and 4 * outputs <= inputs:  # z is far smaller than x, and too thin for a tile
+    if isinstance(backend, str):
+        return _entry(backend, groups, x, weight, bias, shape, logsumexp)
+    if MISSING or not _is_worth_fusing(weight):
         return reference.fold(grouped_linear(x, weight, None, None, bias, groups), shape, logsumexp)
-    if backend is aten:
-        backend = ChunkedReducer(aten.linear)
-    elif backend is not cpu and groups.index is not None:
-        # A GPU tile needs rows with one weight, and a reduction needs rows with one result.
-        backend = ChunkedReducer(functools.partial(kernel_linear, kernel=backend))
-    return _apply(x, weight, bias, groups, shape, logsumexp, backend)
+    return _apply(x, weight, bias, groups, shape, logsumexp, reducer_of(backend, groups), passes)
+
+
+def _compiled_reduction(
+    backend: str,
+    groups: Groups,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    shape: tuple[int, int],
+    logsumexp: bool,
+) -> Tensor:
+    if _is_worth_fusing(weight):
+        return _apply(x, weight, bias, groups, shape, logsumexp, backend, compiled)
+    z = compiled_linear(backend, groups, x, weight, None, None, bias)
+    return reference.fold(z, shape, logsumexp)
+
+
+_entry = compiled.entry(
+    "reduced_linear", "Tensor? bias, SymInt[] shape, bool logsumexp) -> Tensor", _compiled_reduction
+)
+
+
+def _is_worth_fusing(weight: Tensor) -> bool:
+    """Not if there is nothing to multiply, or z is far smaller than x and too thin for a tile."""
+    outputs, inputs = weight.shape[-2:]
+    return surely(inputs > 0) and not (surely(outputs < 16) and surely(4 * outputs <= inputs))
 
 
 class _KernelReduction(torch.autograd.Function):
+    """`through` is `passes` with a reducer, or `compiled` with the name of a backend."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -52,35 +73,31 @@ class _KernelReduction(torch.autograd.Function):
         groups: Groups,
         shape: tuple[int, int],
         logsumexp: bool,
-        kernel: Reducer,
+        reducer: Any,
+        through: Any,
     ) -> Tensor:
-        y = x.new_empty(
-            shape[0], weight.shape[-2], dtype=torch.promote_types(x.dtype, torch.float32)
-        )
-        kernel.reduce(groups, x, weight, bias, logsumexp, y)
+        y = through.reduction(reducer, groups, x, weight, logsumexp, bias, shape[0])
         ctx.save_for_backward(x, weight, bias, y)
-        ctx.call = groups, shape, logsumexp, kernel
+        ctx.call = groups, shape, logsumexp, reducer, through
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        *operands, y = ctx.saved_tensors
-        groups, shape, logsumexp, kernel = ctx.call
+    def backward(ctx: Any, dy: Tensor) -> passes.Gradients:
+        x, weight, bias, y = ctx.saved_tensors
+        groups, shape, logsumexp, reducer, through = ctx.call
         needed = ctx.needs_input_grad[:3]
-        if replay.is_needed(dy):
+        if replay.is_needed(dy, through is compiled):
 
             def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
                 z = aten.linear(x, weight, None, None, bias, groups)
                 return reference.fold(z, shape, logsumexp)
 
-            gradients = replay.gradients(plain, operands, needed, dy)
+            gradients = replay.gradients(plain, (x, weight, bias), needed, dy)
         else:
-            gradients = [
-                operand.new_empty(operand.shape) if need else None
-                for operand, need in zip(operands, needed, strict=True)
-            ]
-            kernel.reduce_backward(groups, *operands, logsumexp, y, dy, *gradients)
-        return *gradients, None, None, None, None
+            gradients = through.reduction_backward(
+                reducer, groups, x, weight, logsumexp, bias, y, dy, needed
+            )
+        return *gradients, None, None, None, None, None
 
 
 _apply = bare_apply(_KernelReduction)

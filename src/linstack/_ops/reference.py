@@ -1,4 +1,4 @@
-"""The equations in plain torch: the specification, and what transforms and compilers see.
+"""The equations in plain torch: the specification, and what transforms and exporters see.
 
 Nothing here branches on the size of the batch or on the values of an index.
 """
@@ -27,7 +27,7 @@ def linear(
             return F.linear(rows, weight)
         if rows.dim() == 3:
             return (rows.transpose(0, 1) @ weight.mT).transpose(0, 1)
-        return (rows.unsqueeze(1) @ weight[groups.of_rows(rows)].mT).squeeze(1)
+        return (rows.unsqueeze(1) @ weight.index_select(0, groups.of_rows(rows)).mT).squeeze(1)
 
     return around(multiply, x, r, s, bias, groups)
 

@@ -9,9 +9,14 @@ from torch import Tensor
 from .._torch_internals import is_lazy_zero, needs_plain_torch
 
 
-def is_needed(dy: Tensor) -> bool:
-    """Whether this backward pass is itself differentiated, or its `dy` is batched or the like."""
-    return torch.is_grad_enabled() or needs_plain_torch(dy) or is_lazy_zero(dy)
+def is_needed(dy: Tensor, is_operator: bool = False) -> bool:
+    """Whether this backward pass is itself differentiated, or its `dy` is batched or the like.
+
+    For an operator, torch's dispatcher sees to such a `dy`.
+    """
+    if torch.is_grad_enabled():
+        return True
+    return not is_operator and (needs_plain_torch(dy) or is_lazy_zero(dy))
 
 
 def gradients(

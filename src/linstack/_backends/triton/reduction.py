@@ -142,7 +142,7 @@ def reduce_backward(
     def z_gradient(chunk: Chunk) -> Tensor:
         if logsumexp:
             return _run(groups, x, weight, bias, True, y, dy, chunk)
-        return chunk.of_result(dy).to(x.dtype).expand(-1, groups.size, -1)
+        return chunk.gradient_of_sum(dy, x.dtype)
 
     gradients = x_grad, weight_grad, bias_grad
     fill_stacked_gradients(z_gradient, chunks(groups, x, y), x, weight, gradients)
