@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from . import machine, memory, plot, report, timing
-from .candidate import OPERANDS, OURS, Shape, Table
+from .candidate import COMPILED, OPERANDS, OURS, Shape, Table
 from .results import Row
 from .tables import LAYERS, MAIN, TABLES
 
@@ -27,12 +27,12 @@ def _arguments() -> argparse.Namespace:
     add(
         "--quick",
         action="store_true",
-        help="the main tables less their largest shapes; no compiled peers, no memory",
+        help="the main tables less their largest shapes; nothing compiled, no memory",
     )
     add("--shape", action="append", help="such as 256,10,256,256, in place of a table's own")
     add("--rows", type=int, default=1, help="multiply the rows of every shape by this")
     add("--seconds", type=float, help="for each candidate, shape and mode")
-    add("--no-compile", action="store_true", help="leave out the peers under torch.compile")
+    add("--no-compile", action="store_true", help="leave out all that runs under torch.compile")
     add("--device", type=torch.device, default="cpu")
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
     add("--output", type=Path, default="results/benchmark.md", help="the plot goes beside it")
@@ -52,7 +52,9 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
             candidates[f"{OURS} {backend}"] = dataclasses.replace(candidates[OURS], backend=backend)
     if not (options.quick or options.no_compile):
         torch.compiler.reset()  # past a few shapes, Dynamo would silently stop compiling
-        candidates |= {f"{name} compiled": candidates[name].compiled() for name in table.compiled}
+        candidates |= {
+            name: case.candidate(name) for name in (f"{each} compiled" for each in table.compiled)
+        }
     for name, candidate in candidates.items():
         timing.check(name, candidate, case)
 
@@ -62,6 +64,7 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
         for mode in timing.MODES
     }
     weighed = [] if options.quick else [OURS, table.columns[0]]
+    weighed += [COMPILED] if table.weighs_compiled and COMPILED in candidates else []
     figures["memory"] = {name: memory.peak_mib(table, shape, name, like) for name in weighed}
     figures["memory"][OPERANDS] = case.operand_mib
     peers = [name for name, c in candidates.items() if not (name.startswith(OURS) or c.is_floor)]

@@ -1,6 +1,7 @@
 """What the benchmark times: a callable with its inputs, and tables of such candidates."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import linstack
 
 Shape = tuple[int, ...]
 OURS = "linstack"
+COMPILED = f"{OURS} compiled"
 OPERANDS = "input + output + gradients"
 FASTEST = "fastest peer"
 FASTEST_OTHER = "fastest other peer"  # than the original
@@ -33,7 +35,7 @@ class Candidate:
         return cls(module, x, list(module.parameters()), **options)
 
     def compiled(self) -> "Candidate":
-        return Candidate(torch.compile(self.call, dynamic=False), self.x, self.parameters)
+        return dataclasses.replace(self, call=torch.compile(self.call, dynamic=False))
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         return linstack.use_backend(self.backend) if self.backend else contextlib.nullcontext()
@@ -48,6 +50,12 @@ class Case:
     flops: float  # of the forward pass
     operand_mib: float | None = None
 
+    def candidate(self, name: str) -> Candidate:
+        """One of the builders', or one of those "compiled"."""
+        if name in self.builders:
+            return self.builders[name]()
+        return self.builders[name.removesuffix(" compiled")]().compiled()
+
 
 @dataclass(frozen=True)
 class Target:
@@ -59,6 +67,12 @@ class Target:
     every_shape: bool = False
     applies: Callable[[Shape], bool] = lambda shape: True
     remark: str = ""
+    ours: str = OURS
+
+
+def compiled_keeps_up(*modes: str) -> list[Target]:
+    remark = "eager over compiled"
+    return [Target(OURS, mode, 1, remark=remark, ours=COMPILED) for mode in modes]
 
 
 @dataclass(frozen=True)
@@ -68,9 +82,10 @@ class Table:
     shapes: Sequence[Shape]
     build: Callable[[Shape, dict[str, Any]], Case]  # the second argument: device and dtype
     columns: Sequence[str]  # the peers that get a column of their own; first the original
-    compiled: Sequence[str] = ()  # the peers that also run under torch.compile
+    compiled: Sequence[str] = ()  # the candidates that also run under torch.compile
     targets: Sequence[Target] = ()
     gpu_targets: Sequence[Target] = ()
+    weighs_compiled: bool = False  # whether to measure our memory under torch.compile too
     backends: bool = True  # whether to time each backend too, forced by name
     scaling: bool = False  # the later shapes are ten times the first along one axis
 

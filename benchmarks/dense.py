@@ -90,7 +90,7 @@ DENSE = _table(
         (1024, 64, 64, 64),
         (256, 32, 512, 512),
     ],
-    compiled=("original", "TabM"),
+    compiled=(OURS, "original", "TabM"),
     targets=_TARGETS,
     gpu_targets=[Target("original", "train", 1, every_shape=True)],
 )

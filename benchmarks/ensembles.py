@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 import linstack
 
-from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target
+from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target, compiled_keeps_up
+from .timing import MODES
 
 
 def _mlp(widths: list[int]) -> nn.Module:
@@ -59,6 +60,7 @@ ENSEMBLES = Table(
     [(256, 10, 17, 256, 256, 1), (256, 7, 23, 200, 200, 200, 200, 36)],
     build,
     ["loop", "vmap"],
-    targets=[Target(FASTEST, "train", 1.3, every_shape=True)],
+    compiled=[OURS],
+    targets=[Target(FASTEST, "train", 1.3, every_shape=True), *compiled_keeps_up(*MODES)],
     backends=False,
 )

@@ -19,7 +19,7 @@ _M_MMAP_THRESHOLD = -3
 def peak_mib(table: Table, shape: Shape, name: str, like: dict[str, Any]) -> float | None:
     """The rise in peak allocated memory on a GPU, else in peak resident size in a fresh process."""
     if like["device"].type == "cuda":
-        return _on_gpu(table.build(shape, like).builders[name]())
+        return _on_gpu(table.build(shape, like).candidate(name))
     if not Path("/proc/self/clear_refs").exists():
         return None
     context = multiprocessing.get_context("forkserver")
@@ -41,7 +41,7 @@ def _on_gpu(candidate: Candidate) -> float:
 def _in_this_process(table: str, shape: Shape, name: str, like: dict[str, Any]) -> float:
     # Freed tensors go back to the system, so that the step cannot hide in what warming up left.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
-    candidate = TABLES[table].build(shape, like).builders[name]()
+    candidate = TABLES[table].build(shape, like).candidate(name)
     train = step(candidate, "train")
     with candidate.context():
         train()  # pages in the code, and each library's fixed workspace

@@ -80,7 +80,7 @@ RANK_ONE = _table(
         (256, 32, 512, 512),
         (128, 4, 768, 3072),
     ],
-    compiled=("original", "TabM"),
+    compiled=(OURS, "original", "TabM"),
     targets=_TARGETS,
     gpu_targets=[Target("original", "train", 1.5), _near_the_floor("train", 1.15)],
 )

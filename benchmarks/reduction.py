@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from linstack.functional import stacked_linear
 
-from .candidate import OURS, Candidate, Case, Shape, Table, Target
+from .candidate import COMPILED, OURS, Candidate, Case, Shape, Table, Target
 from .peers import original_stacked
 
 
@@ -54,7 +54,13 @@ def _table(
 ) -> Table:
     builder = functools.partial(build, shared=shared, reduce=reduce)
     return Table(
-        name, "rows, S, I, O", shapes, builder, ["eager", "eager compiled"], ["eager"], **options
+        name,
+        "rows, S, I, O",
+        shapes,
+        builder,
+        ["eager", "eager compiled"],
+        [OURS, "eager"],
+        **options,
     )
 
 
@@ -67,7 +73,9 @@ SHARED = _table(
         Target("eager", "train", 1.7),
         Target("eager compiled", "train", 1.3),
         _TENTH,
+        Target("eager", "memory", 10, remark="linstack compiled", ours=COMPILED),
     ],
+    weighs_compiled=True,
     gpu_targets=[*_ON_GPU, _TENTH],
 )
 PER_STACK = _table(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .candidate import FASTEST, OURS, Table, Target
+from .candidate import COMPILED, FASTEST, OURS, Table, Target
 from .results import Row, geometric_mean, reached
 from .timing import MODES
 
@@ -33,14 +33,18 @@ def _speeds(table: Table, rows: list[Row]) -> str:
     variants = [name for name in rows[0].figures["forward"] if name.startswith(f"{OURS} ")]
     columns = [(peer, peer, OURS) for peer in (*table.columns, FASTEST)]
     columns += [
-        (f"{name.removeprefix(OURS + ' ')} vs {original}", original, name) for name in variants
+        ("eager over compiled", OURS, name)
+        if name == COMPILED
+        else (f"{name.removeprefix(OURS + ' ')} vs {original}", original, name)
+        for name in variants
     ]
+    weighed = [OURS, COMPILED] if COMPILED in rows[0].figures["memory"] else [OURS]
     header = [
         table.axes,
         "ms",
         "GFLOP/s",
         *(title for title, _, _ in columns),
-        f"MiB, ours / {original}",
+        f"MiB, {' / '.join(['ours', 'compiled'][: len(weighed)])} / {original}",
     ]
     lines = [
         [
@@ -48,7 +52,7 @@ def _speeds(table: Table, rows: list[Row]) -> str:
             " / ".join(f"{row.figures[mode][OURS] * 1e3:.3g}" for mode in MODES),
             " / ".join(f"{row.gigaflops(mode):.0f}" if row.flops else "-" for mode in MODES),
             *(_pair(row.ratio(peer, mode, ours) for mode in MODES) for _, peer, ours in columns),
-            _pair(row.figures["memory"].get(name) for name in (OURS, original)),
+            _pair(row.figures["memory"].get(name) for name in (*weighed, original)),
         ]
         for row in rows
     ]

@@ -35,7 +35,11 @@ def geometric_mean(ratios: list[float | None]) -> float | None:
 
 
 def reached(target: Target, rows: list[Row]) -> float | None:
-    ratios = [row.ratio(target.peer, target.mode) for row in rows if target.applies(row.shape)]
+    ratios = [
+        row.ratio(target.peer, target.mode, target.ours)
+        for row in rows
+        if target.applies(row.shape)
+    ]
     if target.every_shape:
         return min((ratio for ratio in ratios if ratio), default=None)
     return geometric_mean(ratios)

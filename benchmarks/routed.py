@@ -90,7 +90,8 @@ ROUTED, SKEWED = (
         _SHAPES,
         functools.partial(build, skewed=name != "routed"),
         ["original", "sort, loop", "grouped_mm"],
-        compiled=["original"],
+        compiled=[OURS, "original"],
+        weighs_compiled=name == "routed",
         targets=_TARGETS,
         gpu_targets=[Target("original", "train", 20), Target("grouped_mm", "train", 1)],
     )

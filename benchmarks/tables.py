@@ -1,6 +1,6 @@
 """Every table, by name."""
 
-from . import convolution, dense, ensembles, models, rank_one, reduction, routed
+from . import compiled, convolution, dense, ensembles, models, rank_one, reduction, routed
 
 MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
 LAYERS = [
@@ -9,6 +9,7 @@ LAYERS = [
     reduction.MEAN_SHARED,
     reduction.SUM_PER_STACK,
     ensembles.ENSEMBLES,
+    *compiled.TABLES,
     *convolution.TABLES,
     dense.ODD_WIDTHS,
     dense.DENSE_OTHER,
