@@ -60,6 +60,19 @@ def test_activation_checkpointing(form):
         assert_close([x.grad, *(p.grad for p in form.parameters())], expected)
 
 
+def test_an_activation_in_place_keeps_the_hooks_on_the_output(backend, form):
+    inputs, hooked = form.to(backend.device).inputs(), []
+
+    def run(*inputs):
+        y = form(*inputs)
+        y.register_hook(hooked.append)
+        return y.tanh_()
+
+    expected = form.results(lambda *inputs: form(*inputs).tanh(), inputs)
+    assert_close(form.results(run, inputs), expected)
+    assert len(hooked) == 1
+
+
 def test_autocast(form, device):
     inputs = form.to(device).inputs()
     y, *gradients = form.results(torch.autocast(device, torch.bfloat16)(form), inputs)

@@ -1,12 +1,13 @@
 """Many linear layers in one pass."""
 
 from . import functional
+from ._ensemble.clipping import clip_grad_norm_
 from ._ensemble.convert import convert
 from ._ensemble.freeze import freeze
 from ._ensemble.hooks import _feed_every_stack, _KeepBuffers
 from ._ensemble.members import add_members, member_view, select_members
 from ._ensemble.stack import stack
-from ._ensemble.training import clip_grad_norm_, init_members_, param_groups
+from ._ensemble.training import init_members_, param_groups
 from ._ensemble.unstack import unstack
 from ._ensemble.wrapper import BatchEnsemble, batch_ensemble
 from ._interop.accelerate import accelerate

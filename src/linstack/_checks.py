@@ -1,10 +1,11 @@
 """Checks of the user's arguments. Each error says what was expected and what came."""
 
 import operator
+from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._torch_internals import untraced
 
@@ -23,6 +24,20 @@ def check_count(name: str, value: Any, minimum: int) -> int:
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return operator.index(value)
+
+
+def check_amount(name: str, value: Any) -> None:
+    if not (isinstance(value, (Real, Tensor)) and value >= 0):  # type: ignore[operator]
+        raise ValueError(f"expected {name} to be a number from 0 up, got {value!r}")
+
+
+def check_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
+
+
+def label(name: str, module: nn.Module) -> str:
+    return f"{name or 'the model'} ({type(module).__name__})"
 
 
 def check_member_dim(member_dim: Any) -> None:

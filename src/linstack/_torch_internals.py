@@ -27,6 +27,7 @@ PRIVATE_NAMES = (
     "_C._is_tracing",
     "_C._len_torch_dispatch_stack",
     "_C._set_tracing_state",
+    "Tensor._is_view",
     "Tensor._is_zerotensor",
     "autograd.forward_ad._current_level",
     "compiler._is_exporting_flag",
@@ -34,6 +35,7 @@ PRIVATE_NAMES = (
     "nn.modules.module._global_backward_pre_hooks",
     "nn.modules.module._global_forward_hooks",
     "nn.modules.module._global_forward_pre_hooks",
+    "ops.aten._unsafe_view",
     "overrides._get_current_function_mode_stack",
 )
 
@@ -102,6 +104,17 @@ def any_autocast_enabled() -> bool:
     if MISSING:
         return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "mps", "xpu"))
     return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # which that forgets
+
+
+def unviewed(y: Tensor) -> Tensor:
+    """A result that autograd does not take for a view. Its base must serve nothing else.
+
+    An activation in place on a view drops the view's hooks, by which FSDP2 gathers the weights for
+    the backward pass, and copies the gradient.
+    """
+    if MISSING or not y.requires_grad or is_compiling() or not y._is_view() or is_watched():
+        return y
+    return torch.ops.aten._unsafe_view.default(y, y.shape)
 
 
 def is_lazy_zero(gradient: Tensor) -> bool:

@@ -8,7 +8,7 @@ from . import _checks, _indices, _rows
 from ._autocast import cast_like_linear
 from ._ops.linear import grouped_linear
 from ._ops.reduction import reduced_linear
-from ._torch_internals import any_autocast_enabled, is_compiled, is_watched
+from ._torch_internals import any_autocast_enabled, is_compiled, is_watched, unviewed
 
 __all__ = ["batch_linear", "stacked_linear"]
 
@@ -56,9 +56,9 @@ def stacked_linear(
             _checks.check_stack_dimension_remains(x, index)
         x, index = _indices.broadcast_with_rows(x, index)
     if reduce is None:
-        return _each_stack(x, weight, bias, stacks, index)
+        return unviewed(_each_stack(x, weight, bias, stacks, index))
     _checks.check_reduce(reduce)
-    return _reduced(x, weight, bias, stacks, index, reduce)
+    return unviewed(_reduced(x, weight, bias, stacks, index, reduce))
 
 
 def _each_stack(
@@ -160,4 +160,4 @@ def batch_linear(
         x, weight, r, s, bias = cast_like_linear(x, weight, r, s, bias)
     _checks.check_like_weight(weight, x, bias, r, s)
     rows, groups = _rows.rows_by_member(x, members, member_dim, member)
-    return _rows.shaped_like(grouped_linear(rows, weight, r, s, bias, groups), x)
+    return unviewed(_rows.shaped_like(grouped_linear(rows, weight, r, s, bias, groups), x))

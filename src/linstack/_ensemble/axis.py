@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from .._checks import check_module, label
 from .._layers.members import HasMembers, own_tensors
+from .shards import check_not_flattened, check_not_sharded
 
 Model = TypeVar("Model", bound=nn.Module)
 # `stack` leaves this attribute on a user's module whose own tensors it stacked. It maps the name of
@@ -25,20 +27,12 @@ class OneMember(nn.Module):
         return tensor[self.member : self.member + 1]
 
 
-def check_module(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
-
-
-def label(name: str, module: nn.Module) -> str:
-    return f"{name or 'the model'} ({type(module).__name__})"
-
-
 def member_tensors(
     model: nn.Module, views: bool = False
 ) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Each with its module and name. With `views`, also what a `member_view` shows a part of."""
     for path, module in model.named_modules():
+        check_not_flattened(module)
         stacked = vars(module).get(PLAIN_SHAPES, ())
         if not (isinstance(module, HasMembers) or stacked):
             continue
@@ -81,6 +75,7 @@ def resized(
     model: Model, count: int, resize: Callable[[Tensor], Tensor], kept: Iterable[object] = ()
 ) -> Model:
     """A copy for `count` members, with `resize` of each member tensor. What is `kept` is shared."""
+    check_not_sharded(model)
     replacements = {id(thing): thing for thing in kept}
     replacements |= {id(tensor): resize(tensor) for _, _, tensor in member_tensors(model)}
     result = copy_with(model, replacements)

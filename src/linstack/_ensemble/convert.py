@@ -10,14 +10,15 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .._checks import check_count
+from .._checks import check_count, check_module, label
 from .._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
 from .._layers.batch_linear import BatchLinear
 from .._layers.rank_one import RankOneLayer
 from .._layers.scale_init import check_init
 from .._torch_internals import call_changers
-from .axis import Model, check_module, label
+from .axis import Model
 from .bypass import bypassed_children
+from .shards import check_not_sharded
 
 Filter = str | type | Iterable[str | type] | None
 _KINDS: list[type[RankOneLayer]] = [BatchLinear, BatchConv2d, BatchConv1d, BatchConvTranspose2d]
@@ -50,6 +51,7 @@ def convert(
         ['BatchLinear', 'Linear']
     """
     check_module(model)
+    check_not_sharded(model)
     members, init = check_count("num_estimators", num_estimators, 1), check_init(init)
     check_members_agree(model, members)
     modules = dict(model.named_modules(remove_duplicate=False))

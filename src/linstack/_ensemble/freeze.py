@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._indices import IndexLike
+from . import shards
 from .axis import count_members, member_tensors
 from .hooks import _KeepBuffers
 from .members import chosen_members
@@ -58,13 +59,17 @@ def freeze(
         >>> torch.equal(layer.r_group[0], before)
         True
     """
-    chosen = sorted(set(chosen_members("members", members, count_members(model))))
+    chosen = set(chosen_members("members", members, count_members(model)))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected a torch optimizer, got {type(optimizer).__name__}")
+    shards.show_shards(model)
+    _check_same_shards(model, optimizer)
     with_members = {tensor for _, _, tensor in member_tensors(model)}
 
     def frozen_rows(tensor: Tensor) -> Any:
-        return (chosen or None) if tensor in with_members else ... if shared else None
+        if tensor not in with_members:
+            return ... if shared else None
+        return [row for row, member in enumerate(shards.local_members(tensor)) if member in chosen]
 
     guard = _StepGuard({p: rows for p in model.parameters() if (rows := frozen_rows(p))})
     handles = [
@@ -80,21 +85,35 @@ def freeze(
     return FreezeHandle(handles)
 
 
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _check_same_shards(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """A part of a sharded model may show gathered copies, and freezing those would do nothing."""
+    trained = set(_parameters_of(optimizer))
+    if any(map(shards.is_sharded, trained)) and trained.isdisjoint(model.parameters()):
+        raise ValueError(
+            f"the optimizer's parameters are sharded, and {type(model).__name__} shows none of "
+            "them: pass the module that fully_shard was called on"
+        )
+
+
 class _StepGuard:
     """Hides the frozen rows' gradients from a step, and puts their values back after it."""
 
     def __init__(self, rows: dict[Any, Any]) -> None:
-        self._rows = rows  # of each parameter: a list, or `...` for all
+        self._rows = rows  # of this process's part of each parameter: a list, or `...` for all
         self._saved: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        own = [p for group in optimizer.param_groups for p in group["params"] if p in self._rows]
+        own = [p for p in _parameters_of(optimizer) if p in self._rows]
         self._clear_gradients(own)
         # Torch's optimizers leave alone what has no gradient, but a closure brings new ones.
         moving = [p for p in own if closure is not None or p.grad is not None]
-        self._saved = {p: p[self._rows[p]].clone() for p in moving}
+        self._saved = {p: shards.local(p)[self._rows[p]].clone() for p in moving}
         if closure is None:
             return args, kwargs
         if len(args) > 1:
@@ -114,14 +133,15 @@ class _StepGuard:
 
         return evaluate
 
+    @torch.no_grad()
     def _clear_gradients(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
             if self._rows[parameter] is ...:
                 parameter.grad = None
             elif parameter.grad is not None:
-                parameter.grad[self._rows[parameter]] = 0
+                shards.local(parameter.grad)[self._rows[parameter]] = 0
 
     @torch.no_grad()
     def _restore(self) -> None:
         for parameter, values in self._saved.items():
-            parameter[self._rows[parameter]] = values
+            shards.local(parameter)[self._rows[parameter]] = values

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks import check_module, label
 from .._layers.members import HasMembers, like, own_tensors
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
-from .axis import PLAIN_SHAPES, Model, check_module, copy_with, label
+from .axis import PLAIN_SHAPES, Model, copy_with
 from .hooks import _feed_every_stack
 from .stack_checks import check_alike, check_on_examples, has_own_forward
 

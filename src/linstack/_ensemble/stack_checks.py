@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks import label
 from .._layers.members import own_tensors
 from .._torch_internals import call_changers
-from .axis import label, member_tensors
+from .axis import member_tensors
 from .containers import map_tensors, tensors_in
 
 _BOOKKEEPING = set(vars(nn.Module()))

@@ -1,20 +1,16 @@
-"""Weight decay, clipping and initialisation that respect the member axis."""
+"""Weight decay and initialisation that respect the member axis."""
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._checks import check_amount, check_module, label
 from .._layers.rank_one import RankOneLayer
 from .._layers.stacked_linear import StackedLinearLayer
-from .axis import check_module, count_members, label, member_tensors
-
-
-def _check_amount(name: str, value: Any) -> None:
-    if not (isinstance(value, (Real, Tensor)) and value >= 0):  # type: ignore[operator]
-        raise ValueError(f"expected {name} to be a number from 0 up, got {value!r}")
+from .axis import member_tensors
+from .shards import check_not_sharded
 
 
 def param_groups(
@@ -31,10 +27,10 @@ def param_groups(
         [(1, 0.001), (3, 0.01)]
     """
     check_module(model)
-    _check_amount("weight_decay", weight_decay)
+    check_amount("weight_decay", weight_decay)
     rank_one: dict[str, Any] = {"params": [], "weight_decay": 0.0}
     if member_lr is not None:
-        _check_amount("member_lr", member_lr)
+        check_amount("member_lr", member_lr)
         rank_one["lr"] = member_lr
     matrices: dict[str, Any] = {"params": [], "weight_decay": weight_decay}
     vectors: dict[str, Any] = {"params": [], "weight_decay": 0.0}
@@ -50,42 +46,6 @@ def param_groups(
             group = matrices if is_matrix else vectors
         group["params"].append(parameter)
     return [group for group in (matrices, vectors, rank_one) if group["params"]]
-
-
-@torch.no_grad()
-def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
-    """Clip each member's gradients by their own norm, and those of shared parameters by theirs.
-
-    Returns:
-        The members' norms before clipping, (M,).
-
-    Example:
-        >>> layer = linstack.StackedLinearLayer(3, 8, 2)
-        >>> layer(torch.randn(16, 1, 8)).sum().backward()
-        >>> clip_grad_norm_(layer, max_norm=1.0).shape
-        torch.Size([3])
-    """
-    count = count_members(model, views=True)
-    _check_amount("max_norm", max_norm)
-    with_members = dict.fromkeys(tensor for _, _, tensor in member_tensors(model, views=True))
-    nn.utils.clip_grad_norm_([p for p in model.parameters() if p not in with_members], max_norm)
-
-    gradients = [tensor.grad for tensor in with_members if tensor.grad is not None]
-    if not gradients:
-        return torch.zeros(count, device=next((t.device for t in with_members), None))
-    parts = [
-        torch.linalg.vector_norm(
-            gradient.reshape(count, -1),
-            dim=1,
-            dtype=torch.promote_types(gradient.dtype, torch.float32),
-        ).to(gradients[0].device)
-        for gradient in gradients
-    ]
-    norms = torch.linalg.vector_norm(torch.stack(parts), dim=0)
-    factors = (max_norm / (norms + 1e-6)).clamp(max=1)  # as in torch
-    for gradient in gradients:
-        gradient.mul_(factors.to(gradient.device).view(count, *[1] * (gradient.dim() - 1)))
-    return norms
 
 
 @torch.no_grad()
@@ -105,6 +65,7 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], Any]) -> None:
         6.0
     """
     check_module(layer)
+    check_not_sharded(layer)
     matrices: list[Tensor] = []
     for name, module in layer.named_modules():
         if isinstance(module, (StackedLinearLayer, RankOneLayer)):

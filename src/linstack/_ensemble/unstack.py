@@ -4,11 +4,13 @@ from typing import Any
 
 from torch import nn
 
+from .._checks import label
 from .._layers.members import HasMembers, like
 from .._layers.rank_one import RankOneLayer
 from .._torch_internals import call_changers, remove_hooks
-from .axis import PLAIN_SHAPES, copy_with, count_members, label, member_tensors
+from .axis import PLAIN_SHAPES, copy_with, count_members, member_tensors
 from .hooks import _feed_every_stack, _KeepBuffers
+from .shards import check_not_sharded
 from .wrapper import BatchEnsemble
 
 
@@ -22,6 +24,7 @@ def unstack(model: nn.Module) -> list[nn.Module]:
         Linear(in_features=8, out_features=2, bias=True)
     """
     count = count_members(model)
+    check_not_sharded(model)
     for name, module in model.named_modules():
         if isinstance(module, (HasMembers, BatchEnsemble)) and (obstacle := _obstacle(module)):
             raise ValueError(f"cannot unstack {label(name, module)}: {obstacle}")

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._checks import check_count
+from .._checks import check_count, check_module, label
 from .._layers.rank_one import RankOneLayer, layers_whose_weight_is_read
 from .._torch_internals import is_watched, untraced
-from .axis import check_module, label
 from .containers import map_tensors
 from .convert import check_members_agree, convert
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .._ensemble.axis import label
+from .._checks import label
 from .._ops.selection import use_backend
 from .subclass import accelerated_class, is_accelerated
 from .table import Foreign, foreign_class

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .. import _checks, _rows
 from .._indices import IndexLike
 from .._ops import reference
-from .._torch_internals import child, is_plain_linear, parameter
+from .._torch_internals import child, is_plain_linear, parameter, unviewed
 from ..functional import batch_linear
 from .rank_one import RankOneLayer
 from .sources import linear_arguments
@@ -112,7 +112,8 @@ class BatchLinear(RankOneLayer):
         r, s, bias = self.r_group, self.s_group, self.bias
         members = _checks.check_rank_one(x, None, r, s, bias, self.member_dim)
         rows, groups = _rows.rows_by_member(x, members, self.member_dim, member)
-        return _rows.shaped_like(reference.around(self.linear, rows, r, s, bias, groups), x)
+        y = reference.around(self.linear, rows, r, s, bias, groups)
+        return unviewed(_rows.shaped_like(y, x))
 
     def extra_repr(self) -> str:
         text = (

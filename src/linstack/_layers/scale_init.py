@@ -23,6 +23,6 @@ def init_scale_(scale: Tensor, init: str | float) -> None:
     if init == "ones":
         scale.fill_(1)
     elif init == "signs":
-        scale.copy_(torch.randint(2, scale.shape, device=scale.device) * 2 - 1)
+        scale.copy_(torch.randint_like(scale, 2, dtype=torch.long) * 2 - 1)
     else:
         nn.init.normal_(scale, mean=1.0, std=0.5 if init == "normal" else float(init))

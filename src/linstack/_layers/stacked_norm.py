@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._checks import check_count, check_stacked_features
+from .._torch_internals import unviewed
 from .members import HasMembers
 
 
@@ -156,7 +157,7 @@ class StackedBatchNorm1d(_StackedNorm):
             count = self.num_batches_tracked.add_(1)
             for average, batch in zip(running, statistics, strict=True) if cumulative else ():
                 average.lerp_(batch, 1 / count.unsqueeze(1).to(average.dtype))
-        return y.view(x.shape)
+        return unviewed(y.view(x.shape))
 
     def plain_member(self, member: int) -> nn.Module:
         options = self.eps, self.momentum, self.affine, self.running_mean is not None

@@ -5,7 +5,6 @@ There is no autograd here. With `kernel=None` a pass only allocates.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor

@@ -1,0 +1,82 @@
+"""Gradient clipping that does not couple the members."""
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_amount, check_module
+from . import shards
+from .axis import count_members, member_tensors
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Clip each member's gradients by their own norm, and those of shared parameters by theirs.
+
+    Under FSDP2 every process must call it, and each gets the norms of all the members.
+
+    Returns:
+        The members' norms before clipping, (M,).
+
+    Example:
+        >>> layer = linstack.StackedLinearLayer(3, 8, 2)
+        >>> layer(torch.randn(16, 1, 8)).sum().backward()
+        >>> clip_grad_norm_(layer, max_norm=1.0).shape
+        torch.Size([3])
+    """
+    check_module(model)
+    check_amount("max_norm", max_norm)
+    shards.show_shards(model)
+    count = count_members(model, views=True)
+    with_members = dict.fromkeys(tensor for _, _, tensor in member_tensors(model, views=True))
+    layouts = shards.by_layout(tensor.grad for tensor in with_members if tensor.grad is not None)
+    norms = torch.zeros(count, device=next((t.device for t in with_members), None))
+    if layouts:
+        norms = _combined([_member_norms(gradients, count) for gradients in layouts])
+
+    shared = [p for p in model.parameters() if p not in with_members and p.grad is not None]
+    if shared:
+        _clip_together(shared, max_norm)
+    factors = (max_norm / (norms + 1e-6)).clamp(max=1)  # as in torch
+    for gradients in layouts:
+        own = factors[_rows(gradients[0])]
+        for part in map(shards.local, gradients):
+            part.mul_(own.to(part.device).view(-1, *[1] * (part.dim() - 1)))
+    return norms
+
+
+def _rows(gradient: Tensor) -> list[int] | slice:
+    return shards.local_members(gradient) if shards.is_sharded(gradient) else slice(None)
+
+
+def _combined(norms: list[Tensor]) -> Tensor:
+    if len(norms) == 1:
+        return norms[0]
+    return torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]), dim=0)
+
+
+def _member_norms(gradients: list[Tensor], count: int) -> Tensor:
+    """Of gradients that have one layout."""
+    norms = _combined(
+        [
+            torch.linalg.vector_norm(
+                part.unsqueeze(-1).flatten(1),
+                dim=1,
+                dtype=torch.promote_types(part.dtype, torch.float32),
+            )
+            for part in map(shards.local, gradients)
+        ]
+    )
+    if not shards.is_sharded(gradients[0]):
+        return norms
+    squares = norms.new_zeros(count)
+    squares[_rows(gradients[0])] = norms.square()
+    return shards.summed(squares, like=gradients[0]).sqrt()
+
+
+def _clip_together(parameters: list[nn.Parameter], max_norm: float) -> None:
+    """`nn.utils.clip_grad_norm_`, which refuses sharded parameters beside ordinary ones."""
+    layouts = shards.by_layout(parameters)
+    norms = [nn.utils.get_total_norm([p.grad for p in own]) for own in layouts]  # type: ignore[misc]
+    total = _combined([shards.whole(norm) for norm in norms])
+    for own in layouts:
+        nn.utils.clip_grads_with_norm_(own, max_norm, total)

@@ -1,0 +1,81 @@
+"""Models whose parameters FSDP2 has spread over processes. It cuts dim 0: the member axis.
+
+An ordinary tensor is the case of one shard.
+"""
+
+import collections
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance` without the slow import: if a class is not loaded, it has no instances."""
+    return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return _is_a(tensor, "tensor", "DTensor")
+
+
+def check_not_flattened(module: nn.Module) -> None:
+    if _is_a(module, "fsdp", "FullyShardedDataParallel"):
+        raise ValueError("FullyShardedDataParallel flattens the members away: use fully_shard")
+
+
+def check_not_sharded(model: nn.Module) -> None:
+    is_wrapped = any(_is_a(module, "fsdp", "FSDPModule") for module in model.modules())
+    if is_wrapped or any(map(is_sharded, model.parameters())):
+        raise ValueError(
+            f"expected a model that is not sharded, got {type(model).__name__}: do this before "
+            "fully_shard, or on a plain model that has loaded the checkpoint"
+        )
+
+
+def show_shards(model: nn.Module) -> None:
+    """After a forward pass FSDP2 may still show gathered copies, which no optimizer trains."""
+    for module in model.modules():
+        if _is_a(module, "fsdp", "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
+def local(tensor: Any) -> Tensor:
+    """This process's part. Under `no_grad`, writing to it changes `tensor`."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local_members(tensor: Any) -> list[int]:
+    """The member of each row of `local(tensor)`. It needs no other process."""
+    if not is_sharded(tensor):
+        return list(range(len(tensor)))
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"expected a sharded or replicated tensor, got {tensor.placements}")
+    cuts = [p if getattr(p, "dim", None) == 0 else Replicate() for p in tensor.placements]
+    members = torch.arange(len(tensor))
+    return local(distribute_tensor(members, tensor.device_mesh, cuts, src_data_rank=None)).tolist()
+
+
+def summed(values: Tensor, like: Any) -> Tensor:
+    """The sum of `values` over the processes that hold different parts of `like`."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    cuts = [p if p.is_replicate() else Partial() for p in like.placements]
+    return DTensor.from_local(values, like.device_mesh, cuts).full_tensor()
+
+
+def by_layout(tensors: Iterable[Any]) -> list[list[Tensor]]:
+    """In groups that are spread in the same way, and so can share one exchange."""
+    groups = collections.defaultdict(list)
+    for tensor in tensors:
+        layout = (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+        groups[layout].append(tensor)
+    return list(groups.values())
