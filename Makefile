@@ -1,10 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-# Two files need large packages, and have targets of their own.
-TEST := $(BIN)/python -m pytest -q --ignore tests/test_drvi.py --ignore tests/test_pretrained.py
+# Test processes share the cores, so an idle thread must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
+WORKERS := -n auto --maxprocesses 8 --dist loadgroup
+# These need large packages or much memory, and have targets of their own.
+TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi pretrained large)
+CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
-.PHONY: setup test lint demo bench bench-quick gpu scvi test-drvi test-pretrained demo-drvi bench-models
+.PHONY: setup scvi test test-drvi test-pretrained test-large test-oldest sanitize sanitize-quick \
+	lint dist demo demo-drvi bench bench-quick bench-models gpu
 
 setup: .venv/.linstack
 
@@ -18,7 +23,7 @@ setup: .venv/.linstack
 	touch $@
 
 # The old extension goes first: a failed build is no error, and must not leave it in use.
-.venv/.linstack: .venv/.tools pyproject.toml setup.py $(wildcard csrc/*.* csrc/kernel/*)
+.venv/.linstack: .venv/.tools pyproject.toml setup.py $(CSRC)
 	rm -f src/linstack/_native*.so
 	$(PIP) --no-deps --no-build-isolation --editable .
 	touch $@
@@ -39,10 +44,34 @@ test: setup
 	$(TEST)
 
 test-drvi: scvi
-	$(BIN)/python -m pytest -q tests/test_drvi.py
+	$(PYTEST) tests/test_drvi.py
 
 test-pretrained: setup .venv/.transformers
-	$(BIN)/python -m pytest -q tests/test_pretrained.py
+	$(PYTEST) tests/test_pretrained.py
+
+test-large: setup
+	$(PYTEST) tests/test_large.py
+
+# The sanitizers do not see inside a masked load or store, so the tiles are also built as plain C++.
+build/sanitized/%.so: $(CSRC) | .venv/.tools
+	mkdir -p $(@D)
+	g++ -std=c++17 -O1 -g1 -fPIC -shared -fvisibility=hidden -Wno-psabi \
+		-fsanitize=address,undefined,bounds-strict,float-cast-overflow -fno-sanitize-recover=all \
+		$(if $(filter portable,$*),-DLINSTACK_PORTABLE) \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		csrc/*.cpp -o $@
+
+ON_THE_KERNEL := (cpu-avx or cpu-neon or portable or raises or reported)
+ABOUT_MEMORY := (never_exists or is_copied or out_of_memory)
+sanitize: EXAMPLES ?= 1000
+sanitize-quick: EXAMPLES ?= 40
+sanitize sanitize-quick: setup
+	$(MAKE) -j2 build/sanitized/native.so build/sanitized/portable.so
+	LINSTACK_SANITIZED=build/sanitized LINSTACK_EXAMPLES=$(EXAMPLES) \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+		$(PYTEST) $(WORKERS) --capture=sys -k '$(ON_THE_KERNEL) and not $(ABOUT_MEMORY)' \
+		$(patsubst %,tests/test_%.py,values reduce indices errors limits sanitizers)
 
 lint: setup
 	$(BIN)/ruff check .

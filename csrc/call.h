@@ -22,6 +22,9 @@ class Call {
     if (!x) x.fail("be a tensor, got None");
     if (groups < 1) throw std::runtime_error("expected groups, got " + std::to_string(groups));
     const Index rows = x.sizes[0];
+    if (x.rank == 3 && static_cast<double>(rows) * groups > kMostElements)
+      x.fail("make at most 2^48 rows, got " + std::to_string(rows) + " in each of " +
+             std::to_string(groups) + " groups");
     grouping = x.rank == 3 ? Grouping{groups, rows, rows * groups, nullptr, nullptr}
                            : Grouping{groups, run, rows, nullptr, nullptr};
     if (index != Py_None) {

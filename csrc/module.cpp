@@ -157,7 +157,7 @@ PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Py_RETURN_NONE;
   } catch (const PythonError&) {
   } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
+    PyErr_SetString(PyExc_MemoryError, "linstack's kernel could not allocate its working memory");
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }

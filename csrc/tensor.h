@@ -14,6 +14,9 @@
 
 namespace linstack {
 
+// Only an expanded tensor can have more. Below this, no index or estimate overflows.
+constexpr double kMostElements = Index{1} << 48;
+
 struct PythonError {};  // the exception is already set
 
 struct Release {
@@ -70,16 +73,24 @@ struct Tensor {
     const Py_ssize_t dims = PyTuple_Size(shape.get());
     if (dims < 1 || dims > 3) fail("have 1 to 3 dimensions, got " + std::to_string(dims));
     rank = static_cast<int>(dims);
+    double elements = 1;
     for (int dim = 0; dim < rank; ++dim) {
       sizes[dim] = to_index(PyTuple_GetItem(shape.get(), dim));
       strides[dim] = to_index(PyTuple_GetItem(stride.get(), dim));
+      elements *= std::max<Index>(sizes[dim], 1);
     }
+    if (elements > kMostElements)
+      fail("have at most 2^48 elements, got shape " + describe(sizes, rank));
     data =
         PyLong_AsVoidPtr(owned(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)).get());
     if (PyErr_Occurred()) throw PythonError{};
     // A tensor whose storage was freed reports its bare offset as its address.
-    if (reinterpret_cast<std::uintptr_t>(data) < 4096 && count() > 0)
-      fail("hold data, but its storage is empty");
+    const auto address = reinterpret_cast<std::uintptr_t>(data);
+    if (address < (std::uintptr_t{1} << 40) && count() > 0) {
+      const Index offset = to_index(owned(PyObject_CallMethod(tensor, "storage_offset", "")).get());
+      const std::size_t bytes = dtype == names.int64 ? sizeof(Index) : sizeof(float);
+      if (address == 0 || address == offset * bytes) fail("hold data, but its storage is empty");
+    }
   }
 
   explicit operator bool() const { return rank > 0; }

@@ -1,6 +1,6 @@
 import contextlib
 import functools
-import importlib.util
+import importlib
 import os
 import subprocess
 import sysconfig
@@ -15,7 +15,7 @@ import linstack
 from linstack._backends import cpu
 
 from .forms import FORMS, Form
-from .support import ROOT, Backend
+from .support import ROOT, SANITIZED, Backend, load_extension
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -31,11 +31,20 @@ HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
 NATIVE = importlib.import_module("linstack._native") if "cpu" in linstack.backends() else None
+if SANITIZED:
+    NATIVE = load_extension(SANITIZED / "native.so")
+    cpu.attach(NATIVE, None)
 PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else [])
 KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
 if "triton" in linstack.backends():
     KERNELS.append("triton-cuda" if HAS_CUDA else "triton-interpreted")
 PORTABLE = [f"portable-{isa}" for isa in ("avx512", "avx2", "neon")] if NATIVE else []
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    if count := sum(report.user_properties.count(("drawn", 1)) for report in reports):
+        terminalreporter.write_line(f"{count} drawn cases passed, forward and backward")
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +55,8 @@ def _seeded():
 @pytest.fixture(scope="session")
 def portable_build(tmp_path_factory):
     """The extension with every tile shape compiled as plain C++, for whatever machine this is."""
+    if SANITIZED:
+        return load_extension(SANITIZED / "portable.so")
     folder = tmp_path_factory.mktemp("portable")
     compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden"]
     flags = ["-w", "-Wno-psabi", "-DLINSTACK_PORTABLE", "-I" + sysconfig.get_paths()["include"]]
@@ -60,8 +71,7 @@ def portable_build(tmp_path_factory):
     library = folder / "_native.so"
     undefined = ["-undefined", "dynamic_lookup"] if os.uname().sysname == "Darwin" else []
     subprocess.run([*compiler, "-shared", *undefined, *objects, "-o", library], check=True)
-    spec = importlib.util.spec_from_file_location("portable._native", library)
-    return importlib.util.module_from_spec(spec)
+    return load_extension(library)
 
 
 @contextlib.contextmanager
@@ -93,6 +103,12 @@ def backend_or_tile(request):
 
 @pytest.fixture(params=[name for name in KERNELS if name.startswith("triton")])
 def triton_backend(request):
+    with _forced(request) as forced:
+        yield forced
+
+
+@pytest.fixture(params=[name for name in KERNELS if name.startswith("cpu")])
+def cpu_backend(request):
     with _forced(request) as forced:
         yield forced
 

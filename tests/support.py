@@ -1,6 +1,9 @@
 """The equations, written without linstack, and the comparison with them in float64."""
 
 import contextlib
+import importlib.util
+import mmap
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +13,8 @@ import torch
 from torch.nn import functional as F
 
 ROOT = Path(__file__).parent.parent
+# `make sanitize` names the folder of its builds of the extension.
+SANITIZED = Path(folder) if (folder := os.environ.get("LINSTACK_SANITIZED")) else None
 
 
 class Backend(NamedTuple):
@@ -112,6 +117,18 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def untouched_zeros(count):
+    """Floats that take memory only where they are written."""
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+    pages = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    return torch.frombuffer(pages, dtype=torch.float32)
+
+
+def load_extension(path):
+    spec = importlib.util.spec_from_file_location(f"{path.stem}._native", path)
+    return importlib.util.module_from_spec(spec)
 
 
 def run_python(*arguments, **options):

@@ -1,8 +1,6 @@
 """Choosing a backend, and what the CPU kernel promises beyond its values."""
 
-import functools
 import os
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +9,8 @@ import torch
 
 import linstack
 from linstack._backends import cpu
-from linstack.functional import batch_linear, stacked_linear
 
-from .support import ROOT, results, run_python, threads
+from .support import run_python
 
 
 def test_the_extension_is_loaded():
@@ -59,37 +56,6 @@ def test_the_choice_is_restored_and_stays_in_its_thread(kernel_calls):
         assert len(kernel_calls) == 1
 
 
-def _jobs():
-    randn = torch.randn
-    index = torch.randint(4, (300, 4))
-    stacked = randn(300, 4, 70), randn(4, 90, 70), randn(4, 90)
-    rank_one = randn(1200, 70), randn(90, 70), randn(4, 70), randn(4, 90), randn(4, 90)
-    jobs = [
-        (stacked_linear, stacked, randn(300, 4, 90)),
-        (functools.partial(stacked_linear, stack_subset=index), stacked, randn(300, 4, 90)),
-        (functools.partial(stacked_linear, reduce="logsumexp"), stacked, randn(300, 90)),
-        (batch_linear, rank_one, randn(1200, 90)),
-    ]
-    return [functools.partial(results, *job) for job in jobs]
-
-
-@pytest.mark.parametrize("count", [1, 3])
-def test_results_repeat_bit_for_bit_whatever_ran_before(count):
-    jobs = _jobs()
-    with threads(count):
-        first = [job() for job in jobs]
-        nans = [torch.full(shape, torch.nan) for shape in [(600, 2, 600), (2, 600, 600)]]
-        results(functools.partial(stacked_linear, reduce="logsumexp"), nans, nans[0][:, 0])
-        torch.testing.assert_close([job() for job in jobs], first, rtol=0, atol=0)
-
-
-def test_calls_from_several_threads():
-    jobs = _jobs() * 8
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda job: job(), jobs))
-    torch.testing.assert_close(together, [job() for job in jobs], rtol=1e-5, atol=1e-4)
-
-
 def test_the_switch_for_the_instruction_set():
     narrowest = sys.modules["linstack._native"].instruction_sets()[-1]
     script = "import linstack; print(linstack.backends()['cpu'])"
@@ -107,25 +73,3 @@ linstack.StackedLinearLayer(2, 3, 4)(torch.randn(5, 2, 3), reduce="logsumexp").s
 print(sorted({"triton", "torch._dynamo", "tabm", "scvi", "einops"} & set(sys.modules)))
 """
     assert run_python("-c", script).strip() == "[]"
-
-
-def test_an_install_with_no_compiler(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("src", "csrc"):
-        shutil.copytree(
-            ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "*.egg-info")
-        )
-    for name in ("pyproject.toml", "setup.py", "README.md"):
-        shutil.copy(ROOT / name, source)
-    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
-    run_python(
-        "-m", "pip", "install", *options, source, env=os.environ | {"CC": "false", "CXX": "false"}
-    )
-    script = """
-import torch, linstack
-linstack.BatchLinear(4, 5, 3)(torch.randn(6, 4)).sum().backward()
-print(linstack.__file__, "cpu" in linstack.backends())
-"""
-    output = run_python("-c", script, cwd=site)
-    assert output.split() == [str(site / "linstack" / "__init__.py"), "False"]
-    assert (site / "linstack" / "py.typed").exists()

@@ -230,3 +230,17 @@ def test_double_backward_where_the_compiler_allows_it(name):
         return torch.autograd.grad(dx.square().sum(), list(form.parameters()))
 
     close(penalty(traced(form, backend="eager")), penalty(form))
+
+
+def test_choosing_a_backend_inside_compiled_code(kernel_calls):
+    form = Form("stacks")
+
+    def run(*inputs):
+        with linstack.use_backend("aten"):
+            y = form(*inputs)
+        return y + form(*inputs)
+
+    inputs = form.inputs()
+    y = torch.compile(run, backend="aot_eager")(*inputs)
+    assert _names(kernel_calls) == ["product"]
+    close(y, 2 * form(*inputs))

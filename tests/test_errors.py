@@ -60,8 +60,9 @@ def test_a_weight_swapped_before_backward_raises(backend, reduce, swapped):
         y.sum().backward()
 
 
-def test_a_freed_storage_raises():
-    x = randn(6, 3, 4)
+@pytest.mark.parametrize("offset", [0, 1, 100_000])
+def test_a_freed_storage_raises(offset):
+    x = randn(offset + 6, 3, 4)[offset:]
     x.untyped_storage().resize_(0)
     with linstack.use_backend("cpu"), pytest.raises(RuntimeError, match="storage is empty"):
         stacked_linear(x, W)

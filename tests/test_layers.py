@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from linstack import BatchLinear, StackedLinearLayer
 
-from .support import ROOT, rank_one_formula, stacked_loop
+from .support import rank_one_formula, stacked_loop
 
 LAYERS = {
     "stacked": (StackedLinearLayer, (3, 4, 5), (6, 3, 4)),
@@ -128,16 +128,6 @@ def test_copies(cls, arguments, x_shape, clone):
     layer.weight.data.zero_()
     assert torch.equal(twin(x), expected)
     assert twin._forward_pre_hooks == layer._forward_pre_hooks
-
-
-@pytest.mark.parametrize("kind", LAYERS)
-def test_what_the_first_release_stored_still_opens(kind):
-    stored = torch.load(ROOT / "tests" / "stored" / f"{kind}-0.1.pt", weights_only=False)
-    cls, arguments, _ = LAYERS[kind]
-    rebuilt = cls(*arguments)
-    rebuilt.load_state_dict(stored["state_dict"])
-    for layer in (stored["module"], rebuilt):
-        assert_close(layer(stored["x"]), stored["y"])
 
 
 @layers

@@ -12,8 +12,6 @@ from torch.testing import assert_close
 import linstack
 from linstack import add_members, freeze, member_view, select_members
 
-from .support import ROOT
-
 
 def _plain():
     return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
@@ -253,9 +251,3 @@ def test_a_parametrized_member_tensor_is_refused():
     layer = nn.utils.parametrizations.weight_norm(linstack.StackedLinearLayer(3, 4, 5))
     with pytest.raises(ValueError, match="its weight is parametrized"):
         linstack.clip_grad_norm_(layer, 1)
-
-
-def test_whole_models_from_the_first_release_still_open():
-    for stored in torch.load(ROOT / "tests" / "stored" / "models-0.1.pt", weights_only=False):
-        assert_close(stored["module"].state_dict(), stored["state_dict"])
-        assert_close(stored["module"](stored["x"]), stored["y"])

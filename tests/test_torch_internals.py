@@ -1,5 +1,8 @@
 """Each private part of torch that linstack relies on still behaves as assumed."""
 
+import functools
+import inspect
+import re
 import warnings
 
 import pytest
@@ -10,7 +13,10 @@ from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import linstack
 from linstack import _torch_internals as internals
+
+from .support import run_python
 
 
 class _Idle(TorchFunctionMode):
@@ -26,10 +32,36 @@ def _under(context):
     return run
 
 
+def _on_cpu():
+    return torch.device("cpu")
+
+
+def _compiler(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="eager", fullgraph=True)
+
+
+def _compiled(function, x):
+    return _compiler(function)(x)
+
+
+def _exported(function, x, strict):
+    class Model(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    return torch.export.export(Model(), (x,), strict=strict).module()(x)
+
+
 WATCHERS = {
     "eager": (lambda f, x: f(x), False),
-    "default device": (_under(lambda: torch.device("cpu")), False),
-    "compile": (lambda f, x: torch.compile(f, backend="eager", fullgraph=True)(x), True),
+    "default device": (_under(_on_cpu), False),
+    "compile alone": (_compiled, True),
+    "compile alone, default device": (lambda f, x: _under(_on_cpu)(_compiler(f), x), True),
+    "compile, function mode": (lambda f, x: _under(_Idle)(_compiler(f), x), True),
+    "compile, vmap": (lambda f, x: _compiled(torch.vmap(f), x), True),
+    "export": (functools.partial(_exported, strict=False), True),
+    "strict export": (functools.partial(_exported, strict=True), True),
     "trace": (lambda f, x: torch.jit.trace(f, x, check_trace=False)(x), True),
     "vmap": (lambda f, x: torch.vmap(f)(x), True),
     "forward mode": (_under(forward_ad.dual_level), True),
@@ -54,10 +86,78 @@ def test_tensors_that_a_kernel_cannot_read():
     assert not internals.is_lazy_zero(torch.zeros(2))
 
 
-def test_any_autocast_enabled():
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", WATCHERS)
+def test_is_compiled(name):
+    found = WATCHERS[name][0](lambda x: x + int(internals.is_compiled(x)), torch.zeros(1))
+    assert found.item() == name.startswith("compile alone")
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda", "mps", "xpu"])
+def test_any_autocast_enabled(kind):
     assert not internals.any_autocast_enabled()
-    with torch.autocast("cpu"):
+    torch.set_autocast_enabled(kind, True)
+    try:
         assert internals.any_autocast_enabled()
+    finally:
+        torch.set_autocast_enabled(kind, False)
+
+
+def test_unviewed():
+    x = torch.randn(2, 3, requires_grad=True)
+    view = (2 * x).T
+    y = internals.unviewed(view)
+    assert (y._is_view(), y.data_ptr(), y.stride()) == (False, view.data_ptr(), view.stride())
+    assert torch.autograd.grad(y.mul_(3).sum(), x)[0].unique().tolist() == [6]
+
+
+def test_a_tensor_that_outlived_its_transform():
+    """`bare_apply` skips the step in which torch unwraps such a tensor."""
+    escaped, layer, x = [], linstack.StackedLinearLayer(3, 4, 5), torch.randn(2, 3, 4)
+    torch.func.grad(lambda x: escaped.append(x) or x.sum())(x)
+    torch.testing.assert_close(layer(escaped[0]), layer(x))
+
+
+_ON_AN_UNKNOWN_TORCH = """
+import ctypes, warnings, torch
+{change}
+with warnings.catch_warnings(record=True) as said:
+    warnings.simplefilter("always")
+    import linstack
+    from tests.forms import FORMS, Form
+    for form in map(Form, FORMS):
+        inputs = form.inputs()
+        found = form.results(form, inputs)
+        with linstack.use_backend("reference"):
+            for pair in zip(found, form.results(form, inputs), strict=True):
+                assert torch.allclose(*pair, atol=1e-4, rtol=1e-4)
+print("cpu" in linstack.backends(), *(warning.message for warning in said), sep="\\n")
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (
+            "del torch._C._has_storage, torch._C._is_any_autocast_enabled",
+            "has no torch._C._has_storage, torch._C._is_any_autocast_enabled",
+        ),
+        ("ctypes.CDLL = lambda path: object()", "does not lend its threads"),
+    ],
+    ids=["private names", "thread pool"],
+)
+def test_an_unknown_torch_runs_on_aten_and_says_so_once(change, reason):
+    has_kernel, warning = run_python("-c", _ON_AN_UNKNOWN_TORCH.format(change=change)).splitlines()
+    assert has_kernel == "False"
+    assert f"torch {torch.__version__} {reason}" in warning
+
+
+def test_every_private_name_is_listed_and_present():
+    assert not internals.MISSING
+    source = inspect.getsource(internals).partition("def _exists")[2]
+    owners = "_C|forward_ad|module_globals|compiler|overrides|aten|gradient|y"
+    used = set(re.findall(rf"\b(?:{owners})\.(_\w+)", source))
+    assert used == {name.rpartition(".")[2] for name in internals.PRIVATE_NAMES}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

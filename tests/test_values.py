@@ -30,8 +30,14 @@ def _padded(t):
     return room[..., 1:-2].copy_(t)
 
 
+def _offset(t):
+    """Unaligned, and ending where its memory ends."""
+    return torch.cat([t.new_full((3,), math.nan), t.flatten()])[3:].view(t.shape)
+
+
 LAYOUTS = {
     "contiguous": lambda t: t,
+    "offset": _offset,
     "padded": _padded,
     "reversed": lambda t: (
         t.permute(*range(t.dim())[::-1]).contiguous().permute(*range(t.dim())[::-1])
@@ -77,7 +83,8 @@ class Problem:
         index = torch.randint(-self.groups, self.groups, shape)
         if self.draw(st.booleans(), "skewed"):
             index[torch.rand(shape) < 0.9] = self.groups - 1
-        return index.to(self.backend.device)
+        index = index.to(self.backend.device, torch.int64 if self.draw(flags()) else torch.int32)
+        return index if self.draw(flags()) else torch.stack([index * 100, index], -1)[..., 1]
 
     def stacked_parameters(self, may_share_all=True):
         groups, inputs, outputs = self.groups, self.inputs, self.outputs
@@ -101,13 +108,14 @@ class Problem:
 
 
 def on_drawn_problems(check):
-    def test(backend_or_tile, variant):
+    def test(backend_or_tile, variant, record_property):
         examples = settings().max_examples // (8 if backend_or_tile.is_interpreted else 1)
 
         @settings(max_examples=max(examples, 1))
         @given(st.data())
         def run(data):
             check(Problem(data, backend_or_tile), variant)
+            record_property("drawn", 1)
 
         run()
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -173,9 +174,11 @@ def _check_layout(model: nn.Module) -> None:
 def _watching_layers(model: nn.Module, members: int, rows: int | None) -> Iterator[None]:
     """Refuse a tiled batch that reaches a layer in another layout, and report bypassed layers."""
     layers = {m: name for name, m in model.named_modules() if isinstance(m, RankOneLayer)}
-    called = set()
+    called, thread = set(), threading.get_ident()
 
     def check(layer: Any, args: Any) -> None:
+        if threading.get_ident() != thread:  # a call with a batch of its own
+            return
         called.add(layer)
         if not (rows and args and isinstance(args[0], Tensor)) or args[0].is_nested:
             return

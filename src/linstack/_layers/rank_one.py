@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -14,17 +15,24 @@ from .members import HasMembers
 from .scale_init import check_init, init_scale_
 
 _Layer = TypeVar("_Layer", bound="RankOneLayer")
-_weight_readers: list[set[nn.Module]] = []
+
+
+class _Readers(threading.local):
+    sets: tuple[set[nn.Module], ...] = ()
+
+
+_weight_readers = _Readers()
 
 
 @contextlib.contextmanager
 def layers_whose_weight_is_read() -> Iterator[set[nn.Module]]:
     found: set[nn.Module] = set()
-    _weight_readers.append(found)
+    outer = _weight_readers.sets
+    _weight_readers.sets = (*outer, found)
     try:
         yield found
     finally:
-        _weight_readers[:] = [other for other in _weight_readers if other is not found]
+        _weight_readers.sets = outer
 
 
 class RankOneLayer(NeverBypassed, HasMembers):
@@ -80,7 +88,7 @@ class RankOneLayer(NeverBypassed, HasMembers):
     @property
     def weight(self) -> Tensor:
         """The weight that the members share. It lives in the child."""
-        for found in _weight_readers:
+        for found in _weight_readers.sets:
             found.add(self)
         return self.child.weight
 

@@ -21,7 +21,8 @@ _UNKNOWN_TORCH = f"torch {torch.__version__} has no {MISSING}"
 
 
 class _Forced(threading.local):
-    name = "auto"
+    def __init__(self) -> None:
+        self.name = "auto"  # as a class attribute, Dynamo would not notice when it is overridden
 
 
 _forced = _Forced()

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_MOST_PROGRAMS = (1 << 31) - 1  # CUDA's limit on a grid
 
 
 class Tile(NamedTuple):
@@ -56,6 +57,8 @@ def dot_options(tile: Tile, x: Tensor) -> dict[str, Any]:
 
 def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, **constants: Any) -> None:
     """On the device of `like`, and on that device's current stream."""
+    if programs > _MOST_PROGRAMS:
+        raise RuntimeError(f"expected at most {_MOST_PROGRAMS} tiles in a call, got {programs}")
     if like.is_cuda and like.get_device() != torch.cuda.current_device():
         with torch.cuda.device(like.device):
             kernel[(programs,)](*arguments, **constants)

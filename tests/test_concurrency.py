@@ -1,0 +1,123 @@
+"""Results repeat bit for bit, also among Python threads and in other processes."""
+
+import functools
+import hashlib
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import linstack
+from linstack.functional import batch_linear, stacked_linear
+
+from .support import results, run_python, threads
+
+assert_identical = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def jobs(offset=0):
+    """Each op, forward and backward, at a size that is shared out among threads."""
+    torch.manual_seed(0)
+
+    def randn(*shape):
+        values = torch.randn(shape)
+        return torch.cat([torch.zeros(offset), values.flatten()])[offset:].view(shape)
+
+    index = torch.randint(4, (300, 4))
+    stacked = randn(300, 4, 70), randn(4, 90, 70), randn(4, 90)
+    rank_one = randn(1200, 70), randn(90, 70), randn(4, 70), randn(4, 90), randn(4, 90)
+    calls = [
+        (stacked_linear, {}, stacked, randn(300, 4, 90)),
+        (stacked_linear, {"stack_subset": index}, stacked, randn(300, 4, 90)),
+        (stacked_linear, {"reduce": "logsumexp"}, stacked, randn(300, 90)),
+        (stacked_linear, {"reduce": "sum", "stack_subset": index}, stacked, randn(300, 90)),
+        (batch_linear, {}, rank_one, randn(1200, 90)),
+        (batch_linear, {"member": index.flatten()}, rank_one, randn(1200, 90)),
+    ]
+    return [
+        functools.partial(results, functools.partial(function, **options), operands, dy)
+        for function, options, operands, dy in calls
+    ]
+
+
+def digest(count):
+    with threads(count):
+        tensors = [tensor for job in jobs() for tensor in job()]
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+
+
+@pytest.mark.parametrize("name", ["cpu", "aten", "reference"])
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_results_repeat_whatever_ran_before(name, count):
+    nans = [torch.full(shape, torch.nan) for shape in [(600, 2, 600), (2, 600, 600)]]
+    with linstack.use_backend(name), threads(count):
+        first = [job() for job in jobs()]
+        for _ in range(3):
+            results(functools.partial(stacked_linear, reduce="logsumexp"), nans, nans[0][:, 0])
+            assert_identical([job() for job in jobs()], first)
+
+
+def test_the_kernels_results_do_not_depend_on_alignment():
+    with linstack.use_backend("cpu"), threads(3):
+        assert_identical([job() for job in jobs(offset=3)], [job() for job in jobs()])
+
+
+def test_another_process_gets_the_same_bits():
+    script = "from tests.test_concurrency import digest; print(digest(3))"
+    assert run_python("-c", script).strip() == digest(3)
+
+
+def test_threads_that_each_force_a_backend():
+    def run(name, job):
+        with linstack.use_backend(name):
+            return job()
+
+    work = [(name, job) for job in jobs() for name in ("cpu", "aten", "cpu")]
+    with threads(2):
+        alone = [run(*each) for each in work]
+        with ThreadPoolExecutor(5) as pool:
+            assert_identical(list(pool.map(run, *zip(*work * 4, strict=True))), alone * 4)
+    assert not torch.equal(alone[0][2], alone[1][2])  # so a wrong backend would show
+
+
+def test_a_compiled_layer_follows_the_backend_of_each_thread(kernel_calls):
+    torch.compiler.reset()
+    layer = torch.compile(linstack.BatchLinear(4, 5, 3), fullgraph=True, backend="aot_eager")
+    with linstack.use_backend("aten"), ThreadPoolExecutor(1) as pool:
+        for calls in range(2):
+            layer(torch.randn(6, 4))
+            assert len(kernel_calls) == calls
+            pool.submit(layer, torch.randn(6, 4)).result()
+
+
+def test_two_first_calls_of_a_wrapper_at_once():
+    """Each checks its layers' inputs, and must not take the other's for its own."""
+    both = threading.Barrier(2, timeout=60)
+
+    def meet(*_):
+        both.wait()
+
+    core = nn.Sequential(nn.Identity(), linstack.BatchLinear(4, 5, 2), nn.Identity())
+    for waiting in (core[0], core[2]):
+        waiting.register_forward_hook(meet)
+    model = linstack.BatchEnsemble(core, 2).eval()
+    with warnings.catch_warnings(), ThreadPoolExecutor(2) as pool:
+        warnings.simplefilter("error")
+        outputs = pool.map(model, [torch.randn(2, 3, 4), torch.randn(3, 4, 4)])
+        assert [y.shape for y in outputs] == [(4, 3, 5), (6, 4, 5)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_workers_of_a_data_loader():
+    work = jobs()
+    with threads(1):
+        expected = [job() for job in work]
+    with threads(2):
+        work[0]()  # the parent's pool of threads now exists, and the workers inherit its remains
+        options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
+        loader = DataLoader(work, None, collate_fn=lambda job: job(), **options)
+        assert_identical(list(loader), expected)

@@ -1,0 +1,21 @@
+"""The builds of `make sanitize` do catch a fault."""
+
+import pytest
+
+from .support import SANITIZED, run_python
+
+_SCRIPT = """
+import sys, torch, linstack
+from tests.support import SANITIZED, load_extension
+linstack._backends.cpu.attach(load_extension(SANITIZED / sys.argv[1]), None)
+x = torch.randn(60, 3, 64)
+x.untyped_storage().resize_(x.nbytes - 4)
+linstack.functional.stacked_linear(x, torch.randn(3, 64, 64))
+"""
+
+
+@pytest.mark.skipif(not SANITIZED, reason="needs make sanitize")
+@pytest.mark.parametrize("build", ["native.so", "portable.so"])
+def test_reading_one_float_too_many_is_reported(build):
+    with pytest.raises(AssertionError, match="AddressSanitizer"):
+        run_python("-c", _SCRIPT, build)
