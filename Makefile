@@ -1,5 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+TORCH ?= 2.13.0
+BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Test processes share the cores, so an idle thread must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
@@ -11,34 +13,34 @@ CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 .PHONY: setup scvi test test-drvi test-pretrained test-large test-oldest sanitize sanitize-quick \
 	lint dist demo demo-drvi bench bench-quick bench-models gpu
 
-setup: .venv/.linstack
+setup: $(VENV)/.linstack
 
 # Where torch brings no Triton of its own, 3.8 is the first whose interpreter runs on NumPy 2.4.
-.venv/.tools: requirements-dev.txt
-	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
+$(VENV)/.tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==$(TORCH)
 	$(PIP) -r requirements-dev.txt
 	$(PIP) --no-deps torch-uncertainty==0.13.0 mlxtend
 	$(BIN)/python -m pip show --quiet triton || [ "$$(uname)" != Linux ] || $(PIP) 'triton==3.8.*'
 	touch $@
 
 # The old extension goes first: a failed build is no error, and must not leave it in use.
-.venv/.linstack: .venv/.tools pyproject.toml setup.py $(CSRC)
+$(VENV)/.linstack: $(VENV)/.tools pyproject.toml setup.py $(CSRC)
 	rm -f src/linstack/_native*.so
 	$(PIP) --no-deps --no-build-isolation --editable .
 	touch $@
 
 # 1.5.3 declares Python 3.12 but runs on 3.11, with the dependencies of 1.4.2.
-.venv/.scvi: .venv/.tools
-	$(PIP) torch==2.13.0 scvi-tools==1.4.2 scanpy
+$(VENV)/.scvi: $(VENV)/.tools
+	$(PIP) torch==$(TORCH) scvi-tools==1.4.2 scanpy
 	$(PIP) --no-deps --ignore-requires-python scvi-tools==1.5.3
 	touch $@
 
-.venv/.transformers: .venv/.tools
+$(VENV)/.transformers: $(VENV)/.tools
 	$(PIP) 'transformers>=5,<6'
 	touch $@
 
-scvi: setup .venv/.scvi
+scvi: setup $(VENV)/.scvi
 
 test: setup
 	$(TEST)
@@ -46,14 +48,18 @@ test: setup
 test-drvi: scvi
 	$(PYTEST) tests/test_drvi.py
 
-test-pretrained: setup .venv/.transformers
+test-pretrained: setup $(VENV)/.transformers
 	$(PYTEST) tests/test_pretrained.py
 
 test-large: setup
 	$(PYTEST) tests/test_large.py
 
+# The torch that PyPI has for Linux brings several gigabytes of CUDA libraries.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=2.11.0
+
 # The sanitizers do not see inside a masked load or store, so the tiles are also built as plain C++.
-build/sanitized/%.so: $(CSRC) | .venv/.tools
+build/sanitized/%.so: $(CSRC) | $(VENV)/.tools
 	mkdir -p $(@D)
 	g++ -std=c++17 -O1 -g1 -fPIC -shared -fvisibility=hidden -Wno-psabi \
 		-fsanitize=address,undefined,bounds-strict,float-cast-overflow -fno-sanitize-recover=all \
@@ -77,6 +83,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+dist: setup
+	$(BIN)/python -m build
 
 demo: setup
 	$(BIN)/python examples/mnist.py
