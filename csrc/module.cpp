@@ -141,8 +141,8 @@ void attach_torch(PyObject* const* args) {
   attach(pool);
   Py_INCREF(args[2]);
   Py_INCREF(args[3]);
-  torch_names = {name("dtype"),    name("is_cpu"), name("shape"), name("stride"),
-                 name("data_ptr"), args[2],        args[3]};
+  torch_names = {name("dtype"),    name("is_cpu"),         name("shape"), name("stride"),
+                 name("data_ptr"), name("storage_offset"), args[2],       args[3]};
 }
 
 // No C++ exception may reach the interpreter.

@@ -29,6 +29,10 @@ inline Owned owned(PyObject* object) {
   return Owned(object);
 }
 
+inline Owned call(PyObject* object, PyObject* method) {
+  return owned(PyObject_CallMethodObjArgs(object, method, nullptr));
+}
+
 inline Index to_index(PyObject* number) {
   if (!number) throw PythonError{};
   const Index value = PyLong_AsLongLong(number);
@@ -45,7 +49,7 @@ inline std::string describe(const Index* sizes, std::size_t rank) {
 
 // Interned once, when the module is attached to torch.
 struct TorchNames {
-  PyObject *dtype, *is_cpu, *shape, *stride, *data_ptr;
+  PyObject *dtype, *is_cpu, *shape, *stride, *data_ptr, *storage_offset;
   PyObject *float32, *int64;
 };
 inline TorchNames torch_names{};
@@ -69,7 +73,7 @@ struct Tensor {
       throw PythonError{};
     }
     const Owned shape = owned(PyObject_GetAttr(tensor, names.shape));
-    const Owned stride = owned(PyObject_CallMethodObjArgs(tensor, names.stride, nullptr));
+    const Owned stride = call(tensor, names.stride);
     const Py_ssize_t dims = PyTuple_Size(shape.get());
     if (dims < 1 || dims > 3) fail("have 1 to 3 dimensions, got " + std::to_string(dims));
     rank = static_cast<int>(dims);
@@ -81,13 +85,12 @@ struct Tensor {
     }
     if (elements > kMostElements)
       fail("have at most 2^48 elements, got shape " + describe(sizes, rank));
-    data =
-        PyLong_AsVoidPtr(owned(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)).get());
+    data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).get());
     if (PyErr_Occurred()) throw PythonError{};
     // A tensor whose storage was freed reports its bare offset as its address.
     const auto address = reinterpret_cast<std::uintptr_t>(data);
     if (address < (std::uintptr_t{1} << 40) && count() > 0) {
-      const Index offset = to_index(owned(PyObject_CallMethod(tensor, "storage_offset", "")).get());
+      const Index offset = to_index(call(tensor, names.storage_offset).get());
       const std::size_t bytes = dtype == names.int64 ? sizeof(Index) : sizeof(float);
       if (address == 0 || address == offset * bytes) fail("hold data, but its storage is empty");
     }

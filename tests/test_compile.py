@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -244,3 +245,25 @@ def test_choosing_a_backend_inside_compiled_code(kernel_calls):
     y = torch.compile(run, backend="aot_eager")(*inputs)
     assert _names(kernel_calls) == ["product"]
     close(y, 2 * form(*inputs))
+
+
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+@pytest.mark.parametrize("name", ["stacks", "routed logsumexp", "conv1d"])
+def test_compiled_code_that_calls_backward_on_an_eager_result(name, compiled_autograd):
+    form = Form(name)
+    inputs = form.inputs()
+    y = form(*inputs)
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        torch.compile(lambda: y.sin().sum().backward(), backend="aot_eager")()
+    close([p.grad for p in form.parameters()], form.results(form, inputs)[2:])
+
+
+@pytest.mark.parametrize("reduce", [None, "sum"])
+@pytest.mark.parametrize("stacks", [1, 2])
+@pytest.mark.parametrize(
+    "index", [np.array([2, 0]), slice(1, 3), range(2), torch.tensor([True, False, True])], ids=str
+)
+def test_forms_of_index(index, stacks, reduce):
+    layer, x = linstack.StackedLinearLayer(3, 4, 5), torch.randn(6, stacks, 4)
+    found = [run(x, stack_subset=index, reduce=reduce) for run in (traced(layer), layer)]
+    close(*((y, *torch.autograd.grad(y.sin().sum(), layer.weight)) for y in found))

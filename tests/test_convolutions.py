@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import linstack
 from benchmarks.peers import original_batch_layer
-from linstack._layers import batch_conv
+from linstack._ops import convolution
 
 from .support import members_of_rows, peak_bytes
 
@@ -28,7 +28,7 @@ kinds = pytest.mark.parametrize(("name", "options", "sizes"), KINDS.values(), id
 def path(request, monkeypatch):
     if request.param == "scaled weights":
         for name in ("_LEAST_BLOCK_CPU", "_LEAST_BLOCK_ACCELERATOR", "_ELEMENTS_A_WEIGHT"):
-            monkeypatch.setattr(batch_conv, name, 0)
+            monkeypatch.setattr(convolution, name, 0)
 
 
 def _layer(name, options, **more):

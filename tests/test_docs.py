@@ -38,6 +38,7 @@ def test_docstrings(public):
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(public, module=False, globs=names):
         if "child_class" not in test.name:  # one of torch's
+            assert test.examples or ".from_" not in test.name, test.name
             runner.run(test)
     assert runner.tries > 0
     assert runner.failures == 0

@@ -1,9 +1,14 @@
 """Exported and traced programs take any batch, and hold standard operators only."""
 
+import io
+
+import onnx
 import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
+
+from .forms import Form
 
 _BATCH = torch.export.Dim("batch")
 _DYNAMIC = {"x": {0: _BATCH}, "index": {0: _BATCH}}
@@ -28,18 +33,44 @@ def test_export(form, strict):
     _check_other_batches(program.module(), form)
 
 
-@pytest.mark.filterwarnings("ignore:.*(LeafSpec|axis name)")
-def test_onnx(form):
-    model = torch.onnx.export(
-        form.eval(), _inputs(form, 8), dynamic_shapes=_DYNAMIC, verbose=False
-    ).model_proto
-    assert {node.domain for node in model.graph.node} == {""}
+def _onnx(form):
+    program = torch.onnx.export(form, _inputs(form, 8), dynamic_shapes=_DYNAMIC, verbose=False)
+    return program.model_proto
+
+
+def _onnx_by_tracing(form):
+    file, axes = io.BytesIO(), {name: {0: "batch"} for name in _DYNAMIC}
+    options = {"dynamo": False, "input_names": list(axes), "dynamic_axes": axes}
+    torch.onnx.export(form, _inputs(form, 8), file, **options)
+    return onnx.load_from_string(file.getvalue())
+
+
+def _in_onnxruntime(model):
     session = onnxruntime.InferenceSession(model.SerializeToString())
 
-    def run(x, index):
-        return torch.from_numpy(session.run(None, {"x": x.numpy(), "index": index.numpy()})[0])
+    def run(*inputs):
+        feed = zip(session.get_inputs(), inputs, strict=False)  # an unused index may be gone
+        return torch.from_numpy(session.run(None, {at.name: t.numpy() for at, t in feed})[0])
 
-    _check_other_batches(run, form)
+    return run
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporters' own
+@pytest.mark.parametrize("export", [_onnx, _onnx_by_tracing])
+def test_onnx(form, export):
+    model = export(form.eval())
+    assert {node.domain for node in model.graph.node} == {""}
+    _check_other_batches(_in_onnxruntime(model), form)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_on_enormous_and_masked_logits():
+    form = Form("logsumexp").eval()
+    form.layer.bias.detach()[:, 0] = -torch.inf
+    x, index = _inputs(form, 5)
+    assert_close(
+        _in_onnxruntime(_onnx(form))(x * 1e4, index), form(x * 1e4, index), atol=0.01, rtol=0
+    )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.as_tensor results")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._torch_internals import untraced
+from ._torch_internals import surely, untraced
 
 
 class OperandError(RuntimeError, ValueError):
@@ -120,7 +120,7 @@ def _fits(size: int, groups: int) -> bool:
 @untraced
 def check_routed_rows(x: Tensor, index: Tensor) -> None:
     for rows, picks in zip(reversed(x.shape[:-1]), reversed(index.shape), strict=False):
-        if not (_fits(rows, picks) or picks == 1):
+        if surely(rows != picks) and surely(rows != 1) and surely(picks != 1):
             raise OperandError(
                 f"expected stack_subset to broadcast with the rows {tuple(x.shape[:-1])} of an "
                 f"input of shape {tuple(x.shape)}, got {tuple(index.shape)}"
@@ -182,8 +182,3 @@ def check_stacked_features(x: Tensor, stacks: int, width: int) -> None:
     check_tensor("the input", x)
     if x.dim() < 2 or x.shape[-1] != width or not _fits(x.shape[-2], stacks):
         raise _shape_error("an input", f"(..., {stacks} or 1, {width})", x)
-
-
-def promoted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as `dtype` if that loses nothing by torch's rules; otherwise unchanged."""
-    return x.to(dtype) if torch.promote_types(x.dtype, dtype) == dtype else x

@@ -144,6 +144,17 @@ def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
     return run
 
 
+def uncompiled(backward: Callable[[Any, Tensor], _R]) -> Callable[[Any, Tensor], _R]:
+    """Hide an eager backward pass from Dynamo, which meets it if compiled code starts it."""
+
+    @functools.wraps(backward)
+    def run(ctx: Any, dy: Tensor) -> _R:
+        # Only then, because `disable` imports Dynamo.
+        return (torch.compiler.disable(backward) if is_dynamo_compiling() else backward)(ctx, dy)
+
+    return run
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply` less its 5 µs of preparation for the transforms that never reach it."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from . import _checks, _indices, _rows
-from ._autocast import cast_like_linear
+from ._casts import cast_like_linear, promoted
 from ._ops.linear import grouped_linear
 from ._ops.reduction import reduced_linear
 from ._torch_internals import any_autocast_enabled, is_compiled, is_watched, unviewed
@@ -155,7 +155,7 @@ def batch_linear(
     _checks.check_tensor("weight", weight)
     members = _checks.check_rank_one(x, weight, r, s, bias, member_dim)
     if x.dtype != weight.dtype:
-        x = _checks.promoted(x, weight.dtype)
+        x = promoted(x, weight.dtype)
     if any_autocast_enabled():
         x, weight, r, s, bias = cast_like_linear(x, weight, r, s, bias)
     _checks.check_like_weight(weight, x, bias, r, s)

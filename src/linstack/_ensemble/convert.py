@@ -36,7 +36,8 @@ def convert(
     """Replace the layers inside `model` by rank-1 ensembles, in place, and return it.
 
     Each keeps its weight, the very Parameter, so ties hold. On an error nothing has changed. A
-    layer that would not work as an ensemble stays shared, with a warning.
+    layer that would not work as an ensemble stays shared, with a warning. The model's shapes do not
+    change: its members share out the rows of an (N, ...) input in blocks.
 
     Args:
         init: As in `BatchLinear`. Only "ones" keeps the model's function.

@@ -22,6 +22,8 @@ def chosen_members(name: str, members: IndexLike, count: int) -> list[int]:
 def select_members(model: Model, members: IndexLike) -> Model:
     """A copy of an ensemble with only these members, in this order.
 
+    Each tensor of shape (M, ...) that has a row for each member becomes (len(members), ...).
+
     Example:
         >>> select_members(linstack.StackedLinearLayer(5, 8, 2), [4, 0, 2]).n_stacks
         3
@@ -35,7 +37,8 @@ def select_members(model: Model, members: IndexLike) -> Model:
 def add_members(model: Model, count: int) -> Model:
     """A copy of an ensemble with `count` new members after the old ones.
 
-    They start as the layers' constructors would start them. Where a layer took its bias from a
+    Each tensor of shape (M, ...) that has a row for each member becomes (M + count, ...). The new
+    rows start as the layers' constructors would start them. Where a layer took its bias from a
     trained one, they get the members' mean bias; of a user's own stacked tensor, member 0's value.
 
     Example:
@@ -62,6 +65,7 @@ def member_view(model: Model, member: int) -> Model:
 
     Its gradients go to `model`, and hooks on `model` run in it too. The other members get gradients
     of zero, but weight decay and momentum still move them: `freeze` them. Save `model` itself.
+    Where `model` takes and returns (..., S, C), the view takes and returns (..., 1, C).
 
     Example:
         >>> layer = linstack.StackedLinearLayer(3, 8, 2)

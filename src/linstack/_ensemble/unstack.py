@@ -18,6 +18,7 @@ def unstack(model: nn.Module) -> list[nn.Module]:
     """Each member of an ensemble as a model of torch's own layers, which needs no linstack.
 
     They are copies. r and s are folded into the weights, and a wrapper gives way to its core.
+    Where stacked layers take (..., S, I) to (..., S, O), each model takes (..., I) to (..., O).
 
     Example:
         >>> unstack(linstack.BatchLinear(8, 2, num_estimators=3))[0]

@@ -1,22 +1,20 @@
 """Shows each member of a rank-1 ensemble the whole batch."""
 
-import contextlib
 import functools
 import inspect
-import threading
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._checks import check_count, check_module, label
-from .._layers.rank_one import RankOneLayer, layers_whose_weight_is_read
+from .._checks import check_count, check_module
+from .._layers.rank_one import RankOneLayer
 from .._torch_internals import is_watched, untraced
 from .containers import map_tensors
 from .convert import check_members_agree, convert
+from .wrapper_checks import check_layout, watching_layers
 
 
 class BatchEnsemble(nn.Module):
@@ -24,7 +22,7 @@ class BatchEnsemble(nn.Module):
 
     A drop-in for the class of this name in torch-uncertainty. In eval mode every tensor argument is
     tiled along dim 0, and the model's own output comes back: row `m * B + b` is member m's result
-    for row b. In training the members share out the batch instead.
+    for row b, so (B, ...) becomes (M * B, ...). In training the members share out the batch.
 
     Args:
         repeat_training_inputs: Tile the arguments in training too.
@@ -57,7 +55,7 @@ class BatchEnsemble(nn.Module):
         self.untiled = (untiled,) if isinstance(untiled, str) else tuple(untiled)
         self._positional_names = _positional_names(core_model, self.untiled)
         self._checked: set[bool] = set()  # whether the batch was tiled, in calls that were checked
-        _check_layout(core_model)
+        check_layout(core_model)
         check_members_agree(core_model, self.num_estimators)
         if convert_layers:
             convert(core_model, self.num_estimators, init=init, keep_weights=keep_weights)
@@ -76,7 +74,7 @@ class BatchEnsemble(nn.Module):
             args, kwargs, rows = self._tiled(args, kwargs)
         if is_watched() or tiles in self._checked:
             return self.core_model(*args, **kwargs)
-        with _watching_layers(self.core_model, self.num_estimators, rows):
+        with watching_layers(self.core_model, self.num_estimators, rows):
             output = self.core_model(*args, **kwargs)
         self._checked.add(tiles)
         return output
@@ -124,7 +122,7 @@ def batch_ensemble(
     keep_weights: bool = True,
     untiled: Iterable[str] = (),
 ) -> BatchEnsemble:
-    """`BatchEnsemble`, as a function.
+    """`BatchEnsemble`, as a function. In eval mode the result takes (B, ...) to (M * B, ...).
 
     Example:
         >>> batch_ensemble(linstack.BatchLinear(8, 2, 4), 4).eval()(torch.randn(5, 8)).shape
@@ -155,47 +153,3 @@ def _positional_names(model: nn.Module, untiled: tuple[str, ...]) -> list[str]:
         if not isinstance(name, str) or not (takes_any or name in parameters):
             raise ValueError(f"expected untiled to name some of {list(parameters)}, got {name!r}")
     return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-
-
-def _check_layout(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if getattr(module, "batch_first", True) is False:
-            setting = "batch_first=False"
-        elif isinstance(module, RankOneLayer) and vars(module).get("member_dim"):
-            setting = "member_dim=-2"
-        else:
-            continue
-        raise ValueError(
-            f"the members must lie along dim 0, but {label(name, module)} has {setting}"
-        )
-
-
-@contextlib.contextmanager
-def _watching_layers(model: nn.Module, members: int, rows: int | None) -> Iterator[None]:
-    """Refuse a tiled batch that reaches a layer in another layout, and report bypassed layers."""
-    layers = {m: name for name, m in model.named_modules() if isinstance(m, RankOneLayer)}
-    called, thread = set(), threading.get_ident()
-
-    def check(layer: Any, args: Any) -> None:
-        if threading.get_ident() != thread:  # a call with a batch of its own
-            return
-        called.add(layer)
-        if not (rows and args and isinstance(args[0], Tensor)) or args[0].is_nested:
-            return
-        shape = args[0].shape
-        if shape[0] % members or (shape[0] % rows and len(shape) > 2 and shape[1] == rows):
-            raise ValueError(
-                f"expected the {rows} tiled rows along dim 0, but {label(layers[layer], layer)} "
-                f"got shape {tuple(shape)}, which would mix the members: do not convert it"
-            )
-
-    with contextlib.ExitStack() as hooks, layers_whose_weight_is_read() as read:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(check))
-        yield
-    if bypassed := [name for layer, name in layers.items() if layer in read - called]:
-        warnings.warn(
-            f"the model read the weight of {', '.join(bypassed)} without calling the layer, which "
-            "leaves out r and s: exclude it from conversion",
-            stacklevel=2,
-        )

@@ -2,12 +2,12 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from .. import _checks, _rows
+from .._casts import promoted
 from .._indices import IndexLike
-from .._ops.channels import Geometry, plain_scaled, rank_one_convolution
+from .._ops.convolution import Geometry, plain_scaled, rank_one_convolution, weight_factors
 from .._torch_internals import (
     any_autocast_enabled,
     child,
@@ -18,9 +18,6 @@ from .._torch_internals import (
 from .rank_one import RankOneLayer
 from .sources import common_arguments
 
-# Elements that a member's input and output need, to repay a weight and a call of its own.
-_LEAST_BLOCK_CPU, _LEAST_BLOCK_ACCELERATOR = 1 << 19, 1 << 23
-_ELEMENTS_A_WEIGHT = 32
 Size = int | tuple[int, ...]
 
 
@@ -66,15 +63,14 @@ class _BatchConv(RankOneLayer):
         return {name: getattr(source, name) for name in names} | common
 
     def _weight_factors(self, r: Tensor, s: Tensor) -> Tensor:
-        down, across = (t.unflatten(1, (self.groups, -1)) for t in (s, r))
-        factors = (down.unsqueeze(3) * across.unsqueeze(2)).flatten(1, 2)
-        return factors[(..., *[None] * self.spatial_dims)]
+        transposed = self.child_class is nn.ConvTranspose2d
+        return weight_factors(r, s, transposed, self.groups, self.spatial_dims)
 
     def forward(self, inputs: Tensor, *, member: IndexLike | None = None) -> Tensor:
         """The members share out dim 0 as in `BatchLinear`, or as `member` says."""
         r, s, bias = (parameter(self, name) for name in ("r_group", "s_group", "bias"))
         _checks.check_images(inputs, r, self.spatial_dims)
-        x, conv = _checks.promoted(inputs, r.dtype), child(self, self.child_name)
+        x, conv = promoted(inputs, r.dtype), child(self, self.child_name)
         geometry = self._plain_geometry(conv, x, r, s, bias)
         if geometry is None or member is not None or len(x) % len(r):
             rows = x.new_empty(x.shape[0], 1)
@@ -87,12 +83,7 @@ class _BatchConv(RankOneLayer):
 
         weight = parameter(conv, "weight")
         _checks.check_like_weight(weight, x, bias, r, s)
-        if not self._is_cheaper_by_member(x, weight, len(r)):
-            return rank_one_convolution(x, weight, r, s, bias, geometry)
-        biases = [None] * len(r) if bias is None else bias.unbind()
-        parts = zip(x.chunk(len(r)), self._weight_factors(r, s), biases, strict=True)
-        results = [torch.convolution(block, weight * f, b, *geometry) for block, f, b in parts]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        return rank_one_convolution(x, weight, r, s, bias, geometry)
 
     def _plain_geometry(self, conv: Any, x: Tensor, *vectors: Tensor | None) -> Geometry | None:
         """The arguments of `torch.convolution`, or None if the child itself must be called."""
@@ -119,14 +110,6 @@ class _BatchConv(RankOneLayer):
             conv.groups,
         )
 
-    def _is_cheaper_by_member(self, x: Tensor, weight: Tensor, blocks: int) -> bool:
-        """Whether to scale the weight for each block of rows, which leaves the batch alone."""
-        least = _LEAST_BLOCK_CPU if x.is_cpu else _LEAST_BLOCK_ACCELERATOR
-        if x.is_cpu and self.child_class is nn.ConvTranspose2d:  # oneDNN adds its bias slowly
-            least *= 8
-        block = x.numel() // blocks * (1 + self.out_channels / self.in_channels)
-        return block >= max(least, _ELEMENTS_A_WEIGHT * weight.numel())
-
     def extra_repr(self) -> str:
         names = "in_channels", "out_channels", "kernel_size", "num_estimators", "stride"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
@@ -136,7 +119,13 @@ class BatchConv1d(_BatchConv):
     """An ensemble of `nn.Conv1d` layers, a drop-in for torch-uncertainty's class of this name.
 
     Member m scales the input's channels by `r_group[m]`, applies the shared child `conv`, scales
-    the result by `s_group[m]` and adds `bias[m]`. `init` is as in `BatchLinear`.
+    the result by `s_group[m]` and adds `bias[m]`. `init` is as in `BatchLinear`. It takes
+    (N, in_channels, L) to (N, out_channels, L'), with the L' of `nn.Conv1d`.
+
+    Attributes:
+        r_group: (num_estimators, in_channels).
+        s_group: (num_estimators, out_channels).
+        bias: (num_estimators, out_channels), or None.
 
     Example:
         >>> BatchConv1d(3, 8, kernel_size=3, num_estimators=4)(torch.randn(12, 3, 20)).shape
@@ -154,12 +143,18 @@ class BatchConv1d(_BatchConv):
         init: str | float = "normal",
         keep_weights: bool = True,
     ) -> "BatchConv1d":
-        """As `BatchLinear.from_linear`."""
+        """As `BatchLinear.from_linear`: every member gets the bias, (num_estimators, out_channels).
+
+        Example:
+            >>> source = torch.nn.Conv1d(3, 8, 2)
+            >>> BatchConv1d.from_conv1d(source, 4).bias.shape
+            torch.Size([4, 8])
+        """
         return cls._from(conv1d, num_estimators, init, keep_weights)
 
 
 class BatchConv2d(_BatchConv):
-    """As `BatchConv1d`, for (N, in_channels, H, W) inputs.
+    """As `BatchConv1d`, from (N, in_channels, H, W) to (N, out_channels, H', W').
 
     Example:
         >>> BatchConv2d(3, 8, 3, num_estimators=4)(torch.randn(12, 3, 9, 9), member=2).shape
@@ -177,12 +172,20 @@ class BatchConv2d(_BatchConv):
         init: str | float = "normal",
         keep_weights: bool = True,
     ) -> "BatchConv2d":
-        """As `BatchLinear.from_linear`."""
+        """As `BatchLinear.from_linear`: every member gets the bias, (num_estimators, out_channels).
+
+        Example:
+            >>> source = torch.nn.Conv2d(3, 8, 2)
+            >>> BatchConv2d.from_conv2d(source, 4).bias.shape
+            torch.Size([4, 8])
+        """
         return cls._from(conv2d, num_estimators, init, keep_weights)
 
 
 class BatchConvTranspose2d(_BatchConv):
     """As `BatchConv2d`, around an `nn.ConvTranspose2d` named `conv_transpose`.
+
+    It takes (N, in_channels, H, W) to (N, out_channels, H', W').
 
     Example:
         >>> BatchConvTranspose2d(3, 8, 2, num_estimators=4, stride=2)(torch.randn(4, 3, 5, 5)).shape
@@ -224,11 +227,14 @@ class BatchConvTranspose2d(_BatchConv):
         init: str | float = "normal",
         keep_weights: bool = True,
     ) -> "BatchConvTranspose2d":
-        """As `BatchLinear.from_linear`."""
-        return cls._from(conv_transpose2d, num_estimators, init, keep_weights)
+        """As `BatchLinear.from_linear`: every member gets the bias, (num_estimators, out_channels).
 
-    def _weight_factors(self, r: Tensor, s: Tensor) -> Tensor:
-        return super()._weight_factors(s, r)  # its weight has the inputs first
+        Example:
+            >>> source = torch.nn.ConvTranspose2d(3, 8, 2)
+            >>> BatchConvTranspose2d.from_conv_transpose2d(source, 4).bias.shape
+            torch.Size([4, 8])
+        """
+        return cls._from(conv_transpose2d, num_estimators, init, keep_weights)
 
     def extra_repr(self) -> str:
         return ""

@@ -19,7 +19,8 @@ class StackedLinearLayer(HasMembers):
     """`n_stacks` independent linear layers that run in one pass.
 
     A drop-in for the class of this name in scvi-tools. Stack k computes
-    `x[..., k, :] @ weight[k].T + bias[k]`.
+    `x[..., k, :] @ weight[k].T + bias[k]`, which takes (..., n_stacks or 1, in_features) to
+    (..., n_stacks, out_features).
 
     Attributes:
         weight: (n_stacks, out_features, in_features).

@@ -37,7 +37,9 @@ class _StackedNorm(HasMembers):
 
 
 class StackedLayerNorm(_StackedNorm):
-    """`n_stacks` independent `nn.LayerNorm`s of one dimension, for (..., n_stacks or 1, C) inputs.
+    """`n_stacks` independent `nn.LayerNorm`s of one dimension.
+
+    It takes (..., n_stacks or 1, C) to (..., n_stacks, C).
 
     Attributes:
         weight, bias: (n_stacks, C), or None.
@@ -85,9 +87,10 @@ class StackedLayerNorm(_StackedNorm):
 
 
 class StackedBatchNorm1d(_StackedNorm):
-    """`n_stacks` independent `nn.BatchNorm1d`s, for (..., n_stacks or 1, C) inputs.
+    """`n_stacks` independent `nn.BatchNorm1d`s.
 
-    The statistics are over all leading dimensions.
+    It takes (..., n_stacks or 1, C) to (..., n_stacks, C), with statistics over all leading
+    dimensions.
 
     Attributes:
         weight, bias, running_mean, running_var: (n_stacks, C), or None.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._backends import aten
 from .._groups import Groups
-from .._torch_internals import bare_apply, surely
+from .._torch_internals import bare_apply, surely, uncompiled
 from . import compiled, passes, reference, replay
 from .selection import backend_for
 
@@ -80,6 +80,7 @@ class _KernelLinear(torch.autograd.Function):
         return through.linear(kernel, groups, x, weight, r, s, bias)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, dy: Tensor) -> passes.Gradients:
         x, weight, r, s = ctx.saved_tensors
         groups, kernel, through, x_shape, x_strides, weight_shape, weight_strides = ctx.call

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._backends import aten
 from .._groups import Groups
-from .._torch_internals import MISSING, bare_apply, surely
+from .._torch_internals import MISSING, bare_apply, surely, uncompiled
 from . import compiled, passes, reference, replay
 from .linear import compiled_linear, grouped_linear
 from .selection import backend_for, reducer_of
@@ -82,6 +82,7 @@ class _KernelReduction(torch.autograd.Function):
         return y
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, dy: Tensor) -> passes.Gradients:
         x, weight, bias, y = ctx.saved_tensors
         groups, shape, logsumexp, reducer, through = ctx.call

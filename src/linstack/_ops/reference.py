@@ -26,8 +26,10 @@ def linear(
         if weight.dim() == 2:
             return F.linear(rows, weight)
         if rows.dim() == 3:
-            return (rows.transpose(0, 1) @ weight.mT).transpose(0, 1)
-        return (rows.unsqueeze(1) @ weight.index_select(0, groups.of_rows(rows)).mT).squeeze(1)
+            return (rows.transpose(0, 1) @ weight.transpose(1, 2)).transpose(0, 1)
+        return (
+            rows.unsqueeze(1) @ weight.index_select(0, groups.of_rows(rows)).transpose(1, 2)
+        ).squeeze(1)
 
     return around(multiply, x, r, s, bias, groups)
 

@@ -1,4 +1,4 @@
-"""Autocast, which reaches neither a kernel nor the elementwise steps around a matmul by itself."""
+"""Brings operands to one dtype, as torch does for its own operators but not for a kernel."""
 
 from typing import Any
 
@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 
+def promoted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as `dtype` if that loses nothing by torch's rules; otherwise unchanged."""
+    return x.to(dtype) if torch.promote_types(x.dtype, dtype) == dtype else x
+
+
 def cast_like_linear(x: Tensor, *parameters: Tensor | None) -> tuple[Any, ...]:
-    """The operands in the dtype in which `nn.Linear` would multiply them."""
+    """The operands in the dtype in which `nn.Linear` would multiply them under autocast."""
     operands = (x, *parameters)
     device = x.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):

@@ -1,4 +1,4 @@
-"""The steps around a rank-1 convolution, with fewer tensors made and kept than autograd's.
+"""A rank-1 ensemble around torch's convolution, with fewer tensors made and kept than autograd's.
 
 x is (N, C, ...). A scale or bias is (G, C), with a row for each of G equal blocks of the batch.
 """
@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import bare_apply
+from .._torch_internals import bare_apply, uncompiled
 from . import replay
 
 Geometry = tuple[Any, ...]  # stride, padding, dilation, transposed, output padding and groups
+# Elements that a member's input and output need, to repay a weight and a call of its own.
+_LEAST_BLOCK_CPU, _LEAST_BLOCK_ACCELERATOR = 1 << 19, 1 << 23
+_ELEMENTS_A_WEIGHT = 32
 
 
 def plain_scaled(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -20,13 +23,39 @@ def plain_scaled(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor
     return x * scale[spread] if bias is None else x * scale[spread] + bias[spread]
 
 
+def weight_factors(
+    r: Tensor, s: Tensor, transposed: bool, groups: int, spatial_dims: int
+) -> Tensor:
+    """For each row of r and s, what multiplies the shared weight to give that member's."""
+    down, across = (t.unflatten(1, (groups, -1)) for t in ((r, s) if transposed else (s, r)))
+    factors = (down.unsqueeze(3) * across.unsqueeze(2)).flatten(1, 2)
+    return factors[(..., *[None] * spatial_dims)]
+
+
 def rank_one_convolution(
     x: Tensor, weight: Tensor, r: Tensor, s: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> Tensor:
+    *_, transposed, _, groups = geometry
+    if _is_cheaper_by_member(x, weight, s, transposed):
+        biases = [None] * len(r) if bias is None else bias.unbind()
+        factors = weight_factors(r, s, transposed, groups, x.dim() - 2)
+        parts = zip(x.chunk(len(r)), factors, biases, strict=True)
+        results = [torch.convolution(block, weight * f, b, *geometry) for block, f, b in parts]
+        return results[0] if len(results) == 1 else torch.cat(results)
     if torch.is_grad_enabled():
         return _scale(_convolve_scaled(x, r, weight, geometry), s, bias)
     z = torch.convolution(_scaled(x, r), weight, None, *geometry)
     return _scaled(z, s, bias, out=z)
+
+
+def _is_cheaper_by_member(x: Tensor, weight: Tensor, s: Tensor, transposed: bool) -> bool:
+    """Whether to scale the weight for each block of rows, which leaves the batch alone."""
+    least = _LEAST_BLOCK_CPU if x.is_cpu else _LEAST_BLOCK_ACCELERATOR
+    if x.is_cpu and transposed:  # oneDNN adds its bias slowly
+        least *= 8
+    blocks, out_channels = s.shape
+    block = x.numel() // blocks * (1 + out_channels / x.shape[1])
+    return block >= max(least, _ELEMENTS_A_WEIGHT * weight.numel())
 
 
 def _blocks(x: Tensor, count: int) -> Tensor:
@@ -63,6 +92,7 @@ class _Scale(torch.autograd.Function):
         return _scaled(x, scale, bias)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, scale), (for_x, for_scale, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         dbias = _block_sums(dy, len(scale)) if for_bias else None
@@ -85,6 +115,7 @@ class _ConvolveScaled(torch.autograd.Function):
         return torch.convolution(_scaled(x, r), weight, None, *geometry)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, r, weight), needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
         if replay.is_needed(dy):

@@ -1,0 +1,40 @@
+"""Imports point one way, as docs/architecture.md says."""
+
+import ast
+import graphlib
+from importlib.util import resolve_name
+
+from .support import ROOT
+
+SOURCE = ROOT / "src"
+PARTS = ["_interop", "_ensemble", "_layers", "functional", "_ops", "_backends"]
+
+
+def _imports():
+    """Each module, and those of the package that it imports."""
+    paths = {
+        ".".join(path.relative_to(SOURCE).with_suffix("").parts): path
+        for path in SOURCE.rglob("*.py")
+    }
+    found = {}
+    for name, path in paths.items():
+        found[name] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                base = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+                found[name] |= {base, *(f"{base}.{alias.name}" for alias in node.names)} & {*paths}
+    del found["linstack.__init__"]
+    return found
+
+
+def _depth(module):
+    part = module.split(".")[1]
+    return PARTS.index(part) if part in PARTS else len(PARTS)
+
+
+def test_imports_point_down_and_form_no_cycle():
+    imports = _imports()
+    assert "linstack._ops.linear" in imports["linstack.functional"]
+    upward = [(a, b) for a in imports for b in imports[a] if _depth(b) < _depth(a)]
+    assert upward == []
+    graphlib.TopologicalSorter(imports).prepare()
