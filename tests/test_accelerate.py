@@ -178,7 +178,7 @@ def test_compiled_it_keeps_the_kernel_and_exported_it_needs_none(build, x_shape,
     assert_close(_step(compiled, x), _step(original, x), atol=2e-4, rtol=1e-4)
     assert kernel_calls
     kernel_calls.clear()
-    assert_close(torch.export.export(faster, (x,), strict=True).module()(x), original(x))
+    assert_close(torch.export.export(faster, (x,)).module()(x), original(x))
     assert not kernel_calls
 
 

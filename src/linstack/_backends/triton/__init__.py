@@ -1,4 +1,7 @@
-"""The Triton kernels as a `Kernel`. Importing this package imports Triton."""
+"""The Triton kernels as a `Kernel`. Importing this package imports Triton.
+
+On Python 3.10, Triton refuses to compile a function that names `typing.Any`, even as an annotation.
+"""
 
 from .outer import outer_product, sums_scale_gradients_from_rows
 from .product import product

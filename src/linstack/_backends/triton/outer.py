@@ -3,8 +3,6 @@
 Shares are written apart and then added in a fixed order. With no atomics, results repeat exactly.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -27,7 +25,7 @@ def sums_scale_gradients_from_rows(groups: Groups, dy: Tensor, weight: Tensor) -
 
 
 @triton.jit
-def _share(part: tensor, parts: tensor, size: tensor) -> Any:
+def _share(part: tensor, parts: tensor, size: tensor) -> tuple[tensor, tensor]:
     return size * part // parts, size * (part + 1) // parts
 
 

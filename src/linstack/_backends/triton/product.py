@@ -1,7 +1,5 @@
 """`Kernel.product`: each program takes some rows of one group to some outputs."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -22,7 +20,9 @@ from .rows import (
 
 
 @triton.jit
-def _routed_tile(tile: tensor, starts: tensor, groups: tensor, HEIGHT: tl.constexpr) -> Any:
+def _routed_tile(
+    tile: tensor, starts: tensor, groups: tensor, HEIGHT: tl.constexpr
+) -> tuple[tensor, tensor]:
     """The group of a tile, and the tile's number within it.
 
     The tiles of group g begin at starts[g] // HEIGHT + g, which leaves room for all of them. So the

@@ -38,7 +38,7 @@ def row_strides(groups: Groups, x: Tensor, rows: Tensor) -> tuple[int, int, int,
 
 
 @triton.jit
-def group_size(group: tensor, starts: tensor, groups: tensor, run: tensor, total: tensor) -> Any:
+def group_size(group: tensor, starts: tensor, groups: tensor, run: tensor, total: tensor) -> tensor:
     if starts is not None:
         size = tl.load(starts + group + 1) - tl.load(starts + group)
     else:
@@ -57,7 +57,7 @@ def rows_at(
     groups: tensor,
     run: tensor,
     STACKED: tl.constexpr,
-) -> Any:
+) -> tensor:
     """The rows of the tensor that lie at these positions within a group."""
     if STACKED:
         rows = positions
@@ -69,12 +69,12 @@ def rows_at(
 
 
 @triton.jit
-def span(tile: tensor, SIZE: tl.constexpr) -> Any:
+def span(tile: tensor, SIZE: tl.constexpr) -> tensor:
     return tile.to(tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit
-def dot(a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr) -> Any:
+def dot(a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr) -> tensor:
     if PRECISION == "widened":  # the interpreter cannot multiply bfloat16
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
     else:
@@ -95,7 +95,7 @@ def rows_times_columns(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
     ONE_STEP: tl.constexpr,
-) -> Any:
+) -> tensor:
     """One tile of (x * input_scale) @ weight.T, from pointers to its rows and columns."""
     sums = tl.zeros((x_rows.shape[0], weight_columns.shape[0]), tl.float32)
     # A loop of one known step vanishes, and Triton then pipelines the caller's loop instead.
