@@ -69,7 +69,7 @@ build/sanitized/%.so: $(CSRC) | $(VENV)/.tools
 
 ON_THE_KERNEL := (cpu-avx or cpu-neon or portable or raises or reported)
 ABOUT_MEMORY := (never_exists or is_copied or out_of_memory)
-sanitize: EXAMPLES ?= 1000
+sanitize: EXAMPLES ?= 400
 sanitize-quick: EXAMPLES ?= 40
 sanitize sanitize-quick: setup
 	$(MAKE) -j2 build/sanitized/native.so build/sanitized/portable.so

@@ -94,6 +94,18 @@ def test_a_compiled_layer_follows_the_backend_of_each_thread(kernel_calls):
             pool.submit(layer, torch.randn(6, 4)).result()
 
 
+def test_a_thread_keeps_its_kernel_while_another_compiles(kernel_calls):
+    layer, x = linstack.BatchLinear(4, 5, 3), torch.randn(6, 4)
+
+    def slow_compiler(graph, _):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(layer, x).result()
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=slow_compiler)(x)
+    assert len(kernel_calls) == 1
+
+
 def test_two_first_calls_of_a_wrapper_at_once():
     """Each checks its layers' inputs, and must not take the other's for its own."""
     both = threading.Barrier(2, timeout=60)

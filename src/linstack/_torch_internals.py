@@ -55,8 +55,12 @@ def is_watched() -> bool:
     """Whether a compiler, tracer, transform or mode follows the operations. It sees no kernel."""
     if MISSING:
         return is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    # Not `is_compiling()`, which holds in all threads while one compiles. Export shows as a mode.
     return bool(
-        is_compiling() or _C._is_tracing() or _C._len_torch_dispatch_stack() or _is_transformed()
+        is_dynamo_compiling()
+        or _C._is_tracing()
+        or _C._len_torch_dispatch_stack()
+        or _is_transformed()
     )
 
 
@@ -112,7 +116,9 @@ def unviewed(y: Tensor) -> Tensor:
     An activation in place on a view drops the view's hooks, by which FSDP2 gathers the weights for
     the backward pass, and copies the gradient.
     """
-    if MISSING or not y.requires_grad or is_compiling() or not y._is_view() or is_watched():
+    if MISSING or is_dynamo_compiling() or type(y) is not Tensor:
+        return y
+    if not (y.requires_grad and y._is_view()) or is_watched():
         return y
     return torch.ops.aten._unsafe_view.default(y, y.shape)
 
@@ -132,7 +138,7 @@ def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(check)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if MISSING or is_compiling() or not _C._is_tracing():
+        if MISSING or is_dynamo_compiling() or not _C._is_tracing():
             return check(*args, **kwargs)
         state = _C._get_tracing_state()
         _C._set_tracing_state(None)  # type: ignore[attr-defined]
