@@ -132,6 +132,11 @@ def kernel_calls(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def as_if_distributed(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+
+
 @pytest.fixture(params=FORMS)
 def form(request):
     """Every layer, in every way of calling it."""

@@ -60,7 +60,7 @@ def test_activation_checkpointing(form):
         assert_close([x.grad, *(p.grad for p in form.parameters())], expected)
 
 
-def test_an_activation_in_place_keeps_the_hooks_on_the_output(backend, form):
+def test_an_activation_in_place_keeps_the_hook_that_fsdp_needs(backend, form, as_if_distributed):
     inputs, hooked = form.to(backend.device).inputs(), []
 
     def run(*inputs):

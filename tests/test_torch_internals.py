@@ -103,7 +103,7 @@ def test_any_autocast_enabled(kind):
         torch.set_autocast_enabled(kind, False)
 
 
-def test_unviewed():
+def test_unviewed(as_if_distributed):
     x = torch.randn(2, 3, requires_grad=True)
     view = (2 * x).T
     y = internals.unviewed(view)

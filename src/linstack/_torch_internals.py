@@ -111,14 +111,15 @@ def any_autocast_enabled() -> bool:
 
 
 def unviewed(y: Tensor) -> Tensor:
-    """A result that autograd does not take for a view. Its base must serve nothing else.
+    """Among several processes, `y` as no view to autograd. Its base must serve nothing else.
 
     An activation in place on a view drops the view's hooks, by which FSDP2 gathers the weights for
-    the backward pass, and copies the gradient.
+    the backward pass. A lone process is spared the extra step.
     """
-    if MISSING or is_dynamo_compiling() or type(y) is not Tensor:
+    if MISSING or is_dynamo_compiling() or type(y) is not Tensor or not y._is_view():
         return y
-    if not (y.requires_grad and y._is_view()) or is_watched():
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (is_distributed and y.requires_grad) or is_watched():
         return y
     return torch.ops.aten._unsafe_view.default(y, y.shape)
 
