@@ -267,3 +267,13 @@ def test_forms_of_index(index, stacks, reduce):
     layer, x = linstack.StackedLinearLayer(3, 4, 5), torch.randn(6, stacks, 4)
     found = [run(x, stack_subset=index, reduce=reduce) for run in (traced(layer), layer)]
     close(*((y, *torch.autograd.grad(y.sin().sum(), layer.weight)) for y in found))
+
+
+@pytest.mark.parametrize("name", ["stacks", "shared mean", "rank-1", "rank-1 sequences", "wrapper"])
+def test_a_dynamic_batch_without_a_kernel(device, name):
+    form = Form(name).to(device, torch.float64)
+    compiled = traced(form, dynamic=True)
+    for stance, batches in (("default", (9, 7, 3, 2)), ("fail_on_recompile", (3000, 3001))):
+        with torch.compiler.set_stance(stance):
+            for inputs in map(form.inputs, batches):
+                assert_close(form.results(compiled, inputs), form.results(form, inputs))

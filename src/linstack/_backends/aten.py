@@ -28,7 +28,7 @@ def linear(
     if x.dim() == 2:
         return _blocked(x, weight, r, s, bias, groups)
     if weight.dim() == 2:
-        return _scale_rows(x, weight, r, s, bias)
+        return scale_rows(x, weight, r, s, bias)
     x = x.transpose(0, 1)
     if x.shape[0] != groups.size:
         x = x.expand(groups.size, -1, -1)
@@ -44,7 +44,7 @@ def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
-def _scale_rows(
+def scale_rows(
     x: Tensor, weight: Tensor, r: Tensor | None, s: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """One product with a shared weight; r, s and the bias broadcast against the rows."""
@@ -79,7 +79,7 @@ def _blocked(
         y = _batched(x, weight * s.unsqueeze(2) * r.unsqueeze(1), bias)
     else:
         bias = None if bias is None else bias.unsqueeze(1)
-        y = _scale_rows(x, weight, r.unsqueeze(1), s.unsqueeze(1), bias)
+        y = scale_rows(x, weight, r.unsqueeze(1), s.unsqueeze(1), bias)
     return y.view(rows, outputs)
 
 
@@ -93,7 +93,7 @@ def _routed(
 ) -> Tensor:
     if weight.dim() == 2:
         r, s, bias = (p if p is None else p.index_select(0, index) for p in (r, s, bias))
-        return _scale_rows(x, weight, r, s, bias)
+        return scale_rows(x, weight, r, s, bias)
 
     if gathers_weights(x, weight):
         bias = None if bias is None else bias.index_select(0, index)

@@ -45,9 +45,15 @@ def compiled_linear(
         or (groups.index is not None and weight.dim() == 3)  # it would copy a weight for each row
     ):
         return _apply(x, weight, r, s, bias, groups, backend, compiled)
+    if not isinstance(x.numel(), torch.SymInt):
+        return aten.linear(x, weight, r, s, bias, groups)
     # Each of aten's choices by size would be one more reason to compile a dynamic batch again.
-    is_static = not isinstance(x.numel(), torch.SymInt)
-    return (aten if is_static else reference).linear(x, weight, r, s, bias, groups)
+    # This one is the same for all layers, and spares a gather of r, s and the bias for each row.
+    if x.dim() == 2 and groups.index is None and surely(x.shape[0] == groups.size * groups.run):
+        blocks = x.unflatten(0, (groups.size, -1))
+        r, s, bias = (t if t is None else t.unsqueeze(1) for t in vectors)
+        return aten.scale_rows(blocks, weight, r, s, bias).flatten(0, 1)
+    return reference.linear(x, weight, r, s, bias, groups)
 
 
 _entry = compiled.entry(
