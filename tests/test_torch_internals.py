@@ -94,7 +94,8 @@ def test_is_compiled(name):
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda", "mps", "xpu"])
-def test_any_autocast_enabled(kind):
+def test_any_autocast_enabled(kind, monkeypatch):
+    monkeypatch.setattr(internals, "_HAS_MPS", True)
     assert not internals.any_autocast_enabled()
     torch.set_autocast_enabled(kind, True)
     try:

@@ -53,12 +53,14 @@ def check_tensor(name: str, value: Any) -> None:
 def check_like_weight(
     weight: Tensor, x: Tensor, bias: Tensor | None, r: Tensor | None = None, s: Tensor | None = None
 ) -> None:
-    dtype, device = weight.dtype, weight.device
+    dtype, on_cpu = weight.dtype, weight.is_cpu  # `device` makes an object at each reading
     for tensor in (x, bias, r, s):
-        if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
+        if tensor is not None and not (
+            tensor.dtype is dtype and (tensor.is_cpu if on_cpu else tensor.device == weight.device)
+        ):
             name = "the input" if tensor is x else "bias" if tensor is bias else "r and s"
             raise OperandError(
-                f"expected {name} to be {dtype} on {device} like the weight, "
+                f"expected {name} to be {dtype} on {weight.device} like the weight, "
                 f"got {tensor.dtype} on {tensor.device}"
             )
 

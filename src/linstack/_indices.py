@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _operators
+from . import _checks, _operators
 from ._torch_internals import is_compiled, is_watched, needs_plain_torch
 
 IndexLike: TypeAlias = Tensor | int | slice | Sequence[Any] | Any  # Any: a NumPy array
@@ -64,9 +64,12 @@ _compiled_positions = _operators.opaque(
 
 def broadcast_with_rows(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     """Views of both with one index for each row of `x`."""
-    if index.dim() == x.dim() - 1 and not is_watched() and index.shape == x.shape[:-1]:
-        return x, index
-    index = torch.broadcast_tensors(index, index.new_empty(()).expand(x.shape[:-1]))[0]
+    rows = x.shape[:-1]
+    lacking = len(rows) - index.dim()
+    if lacking >= 0 and not is_watched() and index.shape == rows[lacking:]:
+        return x, index.expand(rows) if lacking else index
+    _checks.check_routed_rows(x, index)
+    index = torch.broadcast_tensors(index, index.new_empty(()).expand(rows))[0]
     return x.expand(*index.shape, x.shape[-1]), index
 
 

@@ -18,6 +18,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
+_HAS_MPS = torch.backends.mps.is_built()
 PRIVATE_NAMES = (
     "_C._are_functorch_transforms_active",
     "_C._get_tracing_state",
@@ -107,7 +108,8 @@ def any_autocast_enabled() -> bool:
     """Whether autocast may be on for some device."""
     if MISSING:
         return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "mps", "xpu"))
-    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # which that forgets
+    # Torch's own test forgets MPS.
+    return _C._is_any_autocast_enabled() or (_HAS_MPS and torch.is_autocast_enabled("mps"))
 
 
 def unviewed(y: Tensor) -> Tensor:

@@ -51,7 +51,6 @@ def stacked_linear(
     index = None
     if stacks is not None and stack_subset is not None:
         index = _indices.positions("stack_subset", stack_subset, stacks, weight.device)
-        _checks.check_routed_rows(x, index)
         if reduce is not None:
             _checks.check_stack_dimension_remains(x, index)
         x, index = _indices.broadcast_with_rows(x, index)
@@ -81,7 +80,7 @@ def _reduced(
     index: Tensor | None,
     reduce: str,
 ) -> Tensor:
-    if stacks is not None and index is None:
+    if stacks is not None and index is None and (is_watched() or x.shape[-2] != stacks):
         x = x.expand(*x.shape[:-2], stacks, -1)
     terms, logsumexp = x.shape[-2], reduce == "logsumexp"
     if weight.dim() == 2 and index is None and not logsumexp:
@@ -104,7 +103,9 @@ def _reduced(
         y = y / terms
     elif y.requires_grad and y.dtype == x.dtype and (is_compiled() or not is_watched()):
         y = y.clone()
-    return y.to(x.dtype).view(*x.shape[:-2], weight.shape[-2])
+    if y.dtype != x.dtype:
+        y = y.to(x.dtype)
+    return y if x.dim() == 3 else y.view(*x.shape[:-2], weight.shape[-2])
 
 
 def _select_outputs(

@@ -30,7 +30,7 @@ def grouped_linear(
     if groups.index is not None:
         groups = backend.prepare(groups)
     if torch.is_grad_enabled():
-        return _apply(x, weight, r, s, bias, groups, backend, passes)
+        return _apply(x, weight, r, s, bias, (groups, backend, passes))
     return passes.linear(backend, groups, x, weight, r, s, bias)
 
 
@@ -44,7 +44,7 @@ def compiled_linear(
         or (backend == "triton" and surely(x.numel() * weight.numel() > 0))
         or (groups.index is not None and weight.dim() == 3)  # it would copy a weight for each row
     ):
-        return _apply(x, weight, r, s, bias, groups, backend, compiled)
+        return _apply(x, weight, r, s, bias, (groups, backend, compiled))
     if not isinstance(x.numel(), torch.SymInt):
         return aten.linear(x, weight, r, s, bias, groups)
     # Each of aten's choices by size would be one more reason to compile a dynamic batch again.
@@ -62,7 +62,10 @@ _entry = compiled.entry(
 
 
 class _KernelLinear(torch.autograd.Function):
-    """`through` is `passes` with a kernel, or `compiled` with the name of a backend."""
+    """`how` is the groups, and a kernel with `passes` or the name of a backend with `compiled`.
+
+    They come as one because autograd does some work for each argument.
+    """
 
     @staticmethod
     def forward(
@@ -72,10 +75,9 @@ class _KernelLinear(torch.autograd.Function):
         r: Tensor | None,
         s: Tensor | None,
         bias: Tensor | None,
-        groups: Groups,
-        kernel: Any,
-        through: Any,
+        how: tuple[Groups, Any, Any],
     ) -> Tensor:
+        groups, kernel, through = how
         # As in nn.Linear, what no gradient needs is not kept, and may be changed in place.
         for_x, for_weight, for_r, for_s = ctx.needs_input_grad[:4]
         for_scales = for_r or for_s
@@ -108,7 +110,7 @@ class _KernelLinear(torch.autograd.Function):
             gradients = through.linear_backward(
                 kernel, groups, x, weight, r, s, dy, needed, stack_major, transposed
             )
-        return *gradients, None, None, None
+        return *gradients, None
 
 
 _apply = bare_apply(_KernelLinear)
