@@ -75,7 +75,7 @@ sanitize sanitize-quick: setup
 	$(MAKE) -j2 build/sanitized/native.so build/sanitized/portable.so
 	LINSTACK_SANITIZED=build/sanitized LINSTACK_EXAMPLES=$(EXAMPLES) \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(PYTEST) $(WORKERS) --capture=sys -k '$(ON_THE_KERNEL) and not $(ABOUT_MEMORY)' \
 		$(patsubst %,tests/test_%.py,values reduce indices errors limits sanitizers)
 
