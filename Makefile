@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Test processes share the cores, so an idle thread must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 WORKERS := -n auto --maxprocesses 8 --dist loadgroup
