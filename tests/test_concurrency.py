@@ -45,7 +45,7 @@ def jobs(offset=0):
 
 
 def digest(count):
-    with threads(count):
+    with linstack.use_backend("cpu"), threads(count):
         tensors = [tensor for job in jobs() for tensor in job()]
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
@@ -124,11 +124,12 @@ def test_two_first_calls_of_a_wrapper_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_forked_workers_of_a_data_loader():
+@pytest.mark.parametrize("name", ["cpu", "aten"])
+def test_forked_workers_of_a_data_loader(name):
     work = jobs()
-    with threads(1):
+    with linstack.use_backend(name), threads(1):
         expected = [job() for job in work]
-    with threads(2):
+    with linstack.use_backend(name), threads(2):  # a worker inherits the forking thread's backend
         work[0]()  # the parent's pool of threads now exists, and the workers inherit its remains
         options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
         loader = DataLoader(work, None, collate_fn=lambda job: job(), **options)

@@ -43,7 +43,8 @@ def test_gradients_clipping_and_steps_are_those_of_one_process(found, engine):
     members = 1 if engine == "one member" else 3
     expected = train(Model(members), members)[0]
     assert (expected["norms"] > 0.5).all()  # so that clipping has work to do
-    assert found[engine].pop("kernel") == (expected.pop("kernel") and "compiled" not in engine)
+    assert expected.pop("kernel")
+    assert found[engine].pop("kernel") == ("compiled" not in engine)
     assert_close(found[engine], expected, atol=2e-5, rtol=1e-4)
 
 

@@ -70,6 +70,7 @@ def _values(tensors):
     return [(t.full_tensor() if isinstance(t, DTensor) else t).detach().clone() for t in tensors]
 
 
+@linstack.use_backend("cpu")
 def train(model, members, rows=slice(None)):
     """The second half of the batch, and so the second process, never uses member 0."""
     x = torch.randn(ROWS, 2, 4, generator=torch.Generator().manual_seed(1))[rows]
