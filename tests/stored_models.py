@@ -1,0 +1,28 @@
+"""Classes of a user's own, which the pickles in tests/stored/ name. Never rename them."""
+
+import torch
+from torch import nn
+
+
+class NormalisedCritic(nn.Module):
+    """It has a vector, a scalar, a constant, and a buffer that is zero until it is fitted."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 1)
+        self.gain, self.offset = nn.Parameter(torch.rand(1, 6)), nn.Parameter(torch.rand(()))
+        self.register_buffer("columns", torch.tensor([3, 1, 2, 0]))
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        hidden = self.first((x - self.mean)[..., self.columns]) * self.gain
+        return self.second(hidden.tanh()) + self.offset
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 2))
+
+    def forward(self, x, mask=None):
+        return self.layers(x if mask is None else x * mask)
