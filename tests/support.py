@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import mmap
 import os
 import subprocess
@@ -83,6 +84,37 @@ def results(function, operands, dy, needed=None):
     return [y.detach(), *torch.autograd.grad(y, wanted, dy.to(y.dtype), materialize_grads=True)]
 
 
+def second_order_results(function, operands, needed):
+    """The gradients of a curved loss by what is `needed`, and those of a penalty on them."""
+    leaves = [
+        t if t is None else t.detach().requires_grad_(need)
+        for t, need in zip(operands, needed, strict=False)
+    ]
+    wanted = [t for t in leaves if t is not None and t.requires_grad]
+    if not wanted:
+        return []
+    y = function(*leaves)
+    first = torch.autograd.grad((1 + y.square()).sqrt().sum(), wanted, create_graph=True)
+    penalty = sum(gradient.square().sum() for gradient in first)
+    return [*first, *torch.autograd.grad(penalty, wanted, materialize_grads=True)]
+
+
+def assert_second_order_matches(function, formula, operands, needed):
+    """Against float64. Rounding is magnified twice over, so the bound is on each whole tensor."""
+    exact = second_order_results(formula, widened(operands), needed)
+    plain = second_order_results(formula, operands, needed)
+    ours = second_order_results(function, operands, needed)
+    for position, (got, own, want) in enumerate(zip(ours, plain, exact, strict=True)):
+        allowed = 10 * (own - want).norm() + 1e-3 * want.norm() + 1e-4
+        assert got.shape == want.shape
+        assert (got - want).norm() <= allowed, f"result {position} for {needed}"
+
+
+def choices_of_leaves(count):
+    """Each way in which at least one of `count` operands needs a gradient."""
+    return [needed for needed in itertools.product([False, True], repeat=count) if any(needed)]
+
+
 def widened(tensors):
     return [t if t is None else t.to(torch.promote_types(t.dtype, torch.float64)) for t in tensors]
 
@@ -107,6 +139,20 @@ def assert_as_accurate_as_torch(function, formula, operands, needed=None, layout
             scale = torch.maximum(size.abs().max(), want.abs().max())
             allowed = 4 * (own - want).abs().max() + 2 * torch.finfo(got.dtype).eps * scale
             assert (got - want).abs().max() <= allowed, f"result {position}"
+
+
+SAVED_LAYOUTS = {
+    "transposed": lambda t: t.mT.contiguous().mT if t.dim() > 1 else t,
+    "with gaps": lambda t: torch.stack([t, t], -1)[..., 0],
+    "contiguous": lambda t: t.contiguous(),
+}
+
+
+def saved_as(layout):
+    """Hooks under which autograd keeps each tensor in one of `SAVED_LAYOUTS`."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda t: SAVED_LAYOUTS[layout](t.detach()), lambda t: t
+    )
 
 
 @contextlib.contextmanager

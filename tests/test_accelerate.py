@@ -1,6 +1,7 @@
 """`accelerate` on the installed layers. tests/test_drvi.py has scvi-tools."""
 
 import copy
+import functools
 import logging
 import pickle
 import types
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 from benchmarks.peers import original_batch_linear, original_stacked
 from linstack import accelerate
 
-from .support import ran_on_a_kernel
+from .support import assert_second_order_matches, choices_of_leaves, ran_on_a_kernel
 
 FOREIGN = {
     "stacked": (lambda: original_stacked()(3, 20, 30), (8, 3, 20)),
@@ -39,6 +40,21 @@ def test_same_results(device, build, x_shape):
     assert_close(_step(faster, x), _step(original, x), atol=2e-4, rtol=1e-4)
     assert faster(x).stride() == original(x).stride()
     assert device != "cpu" or (ran_on_a_kernel(faster(x)) and not ran_on_a_kernel(original(x)))
+
+
+@foreign
+def test_second_order_for_every_choice_of_leaves(build, x_shape):
+    original = build()
+    names, parameters = zip(*original.named_parameters(), strict=True)
+
+    def call(layer, x, *values):
+        return torch.func.functional_call(layer, dict(zip(names, values, strict=True)), x)
+
+    pair = [functools.partial(call, m) for m in (accelerate(copy.deepcopy(original)), original)]
+    operands = torch.randn(x_shape), *parameters
+    assert ran_on_a_kernel(pair[0](*operands))
+    for needed in choices_of_leaves(len(operands)):
+        assert_second_order_matches(*pair, operands, needed)
 
 
 @foreign

@@ -12,7 +12,7 @@ import linstack
 from benchmarks.peers import original_batch_layer
 from linstack._ops import convolution
 
-from .support import members_of_rows, peak_bytes
+from .support import assert_second_order_matches, choices_of_leaves, members_of_rows, peak_bytes
 
 # name: (the class and its source, the options, the spatial sizes)
 KINDS = {
@@ -130,6 +130,23 @@ def test_first_and_second_derivatives(path, rows, dtype):
 
     assert torch.autograd.gradcheck(function, operands, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, operands)
+
+
+@kinds
+def test_second_order_for_every_choice_of_leaves(path, name, options, sizes):
+    layer = _layer(name, options)
+    names, parameters = zip(*layer.named_parameters(), strict=True)
+    operands = torch.randn(6, 4, *sizes), *parameters
+
+    def ours(x, *values):
+        return torch.func.functional_call(layer, dict(zip(names, values, strict=True)), x)
+
+    def original(x, *values):
+        return torch.func.functional_call(theirs, dict(zip(names, values, strict=True)), x)
+
+    theirs = original_batch_layer(f"Batch{name}")(4, 6, 3, 3, **options)
+    for needed in choices_of_leaves(len(operands)):
+        assert_second_order_matches(ours, original, operands, needed)
 
 
 def test_a_hook_on_the_child_takes_effect(path):

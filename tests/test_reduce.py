@@ -12,7 +12,15 @@ import linstack
 from linstack._backends import chunked
 from linstack.functional import stacked_linear
 
-from .support import assert_as_accurate_as_torch, peak_bytes, results, stacked_loop, threads
+from .support import (
+    SAVED_LAYOUTS,
+    assert_as_accurate_as_torch,
+    peak_bytes,
+    results,
+    saved_as,
+    stacked_loop,
+    threads,
+)
 
 logsumexp = functools.partial(stacked_linear, reduce="logsumexp")
 plain_logsumexp = functools.partial(stacked_loop, reduce="logsumexp")
@@ -33,6 +41,15 @@ def test_the_shares_of_enormous_logits_still_sum_to_one(backend, rows, shared):
     with threads(3):
         *_, bias_grad = results(logsumexp, (x, weight, bias), x.new_ones(rows, 300))
     assert_close(bias_grad.sum(0), x.new_full((300,), rows))
+
+
+@pytest.mark.parametrize("layout", SAVED_LAYOUTS)
+def test_enormous_logits_that_were_saved_in_another_layout(backend, layout):
+    x, bias = backend.randn(5, 1, 130) * 1e10, backend.randn(6, 300)
+    with saved_as(layout):
+        operands = x, backend.randn(6, 300, 130), bias
+        *_, bias_grad = results(logsumexp, operands, x.new_ones(5, 300))
+    assert_close(bias_grad.sum(0), x.new_full((300,), 5))
 
 
 def test_every_mixture_of_special_values(backend_or_tile):
@@ -80,10 +97,15 @@ def test_leading_dimensions_and_an_activation_in_place(backend, reduce, leading)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "logsumexp"])
-def test_no_stack_selected(backend, reduce):
-    layer = linstack.StackedLinearLayer(3, 4, 5, device=backend.device)
-    y = layer(backend.randn(2, 0, 4), stack_subset=[], reduce=reduce)
+@pytest.mark.parametrize("weight_shape", [(3, 5, 4), (5, 4)])
+@pytest.mark.parametrize("bias_shape", [(3, 5), (5,)])
+def test_a_reduction_of_nothing_has_no_gradient(backend, reduce, weight_shape, bias_shape):
+    subset = None if len(weight_shape + bias_shape) == 3 else []
+    function = functools.partial(stacked_linear, stack_subset=subset, reduce=reduce)
+    operands = backend.randn(2, 0, 4), backend.randn(weight_shape), backend.randn(bias_shape)
+    y, *gradients = results(function, operands, backend.randn(2, 5))
     assert_close(y, getattr(torch, reduce)(y.new_empty(2, 0, 5), 1), equal_nan=True)
+    assert_close(gradients, [torch.zeros_like(operand) for operand in operands], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,14 @@ from torch.utils.checkpoint import checkpoint
 from linstack import BatchLinear, StackedLinearLayer
 from linstack.functional import batch_linear, stacked_linear
 
-from .support import rank_one_formula, stacked_loop
+from .support import (
+    SAVED_LAYOUTS,
+    assert_second_order_matches,
+    choices_of_leaves,
+    rank_one_formula,
+    saved_as,
+    stacked_loop,
+)
 
 # name: (shape of one row of the input, options of the layer, options of the call)
 FORMS = {
@@ -110,6 +117,31 @@ def test_transforms(backend, model, name):
     operands = model.to(backend.device).operands()
     ours, plain = (TRANSFORMS[name](function, operands) for function in model.functions())
     assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_second_order_for_every_choice_of_leaves(backend, model):
+    operands = model.to(backend.device).operands()
+    for needed in choices_of_leaves(len(operands)):
+        assert_second_order_matches(*model.functions(), operands, needed)
+
+
+def test_the_hessian_of_a_frozen_layer_by_its_input(backend, model):
+    x, *parameters = model.to(backend.device).operands()
+    ours, plain = (
+        torch.autograd.functional.hessian(lambda x, f=f: _loss(f)(x, *parameters), x[:2])
+        for f in model.functions()
+    )
+    assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layout", SAVED_LAYOUTS)
+def test_saved_tensors_that_come_back_in_another_layout(backend, form, layout):
+    if layout == "with gaps" and "LayerNorm" in repr(form):
+        pytest.skip("torch's own layer norm misreads statistics that have gaps")
+    inputs = form.to(backend.device).inputs()
+    with saved_as(layout):
+        found = form.results(form, inputs)
+    assert_close(found, form.results(form, inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_gradcheck(model):

@@ -12,6 +12,7 @@ from linstack.functional import batch_linear, stacked_linear
 
 from .support import (
     assert_as_accurate_as_torch,
+    assert_second_order_matches,
     rank_one_formula,
     results,
     stacked_loop,
@@ -57,7 +58,8 @@ class Problem:
     """Draws sizes that fit a budget of work, and tensors in any layout."""
 
     def __init__(self, data, backend):
-        self.draw, self.backend = data.draw, backend
+        self.draw = lambda strategy, label=None: data.draw(strategy, label=label)
+        self.backend = backend
         torch.manual_seed(self.draw(st.integers(0, 1000)))
         choices = {"rows": ROWS, "groups": GROUPS, "inputs": WIDTHS, "outputs": WIDTHS}
         work = 40_000_000
@@ -105,6 +107,9 @@ class Problem:
 
         with threads(1):
             assert_as_accurate_as_torch(on_threads, formula, operands, needed, layout)
+            if not self.draw(flags(), "first order only"):
+                needed = [self.draw(st.booleans(), "is a leaf") for _ in operands]
+                assert_second_order_matches(on_threads, formula, operands, needed)
 
 
 def on_drawn_problems(check):

@@ -3,12 +3,20 @@
 import math
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import _checks, _indices, _rows
 from ._casts import cast_like_linear, promoted
 from ._ops.linear import grouped_linear
 from ._ops.reduction import reduced_linear
-from ._torch_internals import any_autocast_enabled, is_compiled, is_watched, unviewed
+from ._torch_internals import (
+    any_autocast_enabled,
+    is_compiled,
+    is_watched,
+    surely,
+    untraced,
+    unviewed,
+)
 
 __all__ = ["batch_linear", "stacked_linear"]
 
@@ -82,6 +90,11 @@ def _reduced(
 ) -> Tensor:
     if stacks is not None and index is None and (is_watched() or x.shape[-2] != stacks):
         x = x.expand(*x.shape[:-2], stacks, -1)
+    if _has_no_terms(x):
+        # The shortcuts below would give a gradient to parameters that took no part.
+        weight = weight[0] if weight.dim() == 3 else weight
+        bias = bias[0] if bias is not None and bias.dim() == 2 else bias
+        return getattr(F.linear(x, weight, bias), reduce)(-2).to(x.dtype).clone()
     terms, logsumexp = x.shape[-2], reduce == "logsumexp"
     if weight.dim() == 2 and index is None and not logsumexp:
         # One linear map commutes with a sum: reduce first, and multiply once.
@@ -106,6 +119,11 @@ def _reduced(
     if y.dtype != x.dtype:
         y = y.to(x.dtype)
     return y if x.dim() == 3 else y.view(*x.shape[:-2], weight.shape[-2])
+
+
+@untraced
+def _has_no_terms(x: Tensor) -> bool:
+    return surely(x.shape[-2] == 0)
 
 
 def _select_outputs(

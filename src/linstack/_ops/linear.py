@@ -1,6 +1,5 @@
 """The one operation behind both layers: its dispatch, and its place in autograd."""
 
-import functools
 from typing import Any
 
 import torch
@@ -92,18 +91,21 @@ class _KernelLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> passes.Gradients:
         x, weight, r, s = ctx.saved_tensors
         groups, kernel, through, x_shape, x_strides, weight_shape, weight_strides = ctx.call
-        # Stand-ins that carry a shape; no gradient that is asked for depends on their values.
+        # Zeros stand in for what was not kept. No gradient that is asked for depends on them.
         if x is None:
             x = torch.zeros((), dtype=dy.dtype, device=dy.device).expand(x_shape)
         if weight is None:
             weight = torch.zeros((), dtype=dy.dtype, device=dy.device).expand(weight_shape)
         needed = ctx.needs_input_grad[:5]
         if replay.is_needed(dy, through is compiled):
-            bias = None
-            if needed[4]:
-                bias = x.new_zeros(groups.size, weight_shape[-2], requires_grad=True)
-            linear = functools.partial(aten.linear, groups=groups)
-            gradients = replay.gradients(linear, (x, weight, r, s, bias), needed, dy)
+            bias = x.new_zeros(groups.size, weight_shape[-2]) if needed[4] else None
+
+            def plain(x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Tensor:
+                r, s, bias = vectors
+                # The stacks may differ only in a bias that is left out here.
+                return aten.linear(x, weight, r, s, bias, groups).expand_as(dy)
+
+            gradients = replay.gradients(plain, (x, weight, r, s, bias), needed, dy)
         else:
             stack_major = len(x_shape) == 3 and surely(x_strides[0] < x_strides[1])
             transposed = surely(weight_strides[-2] < weight_strides[-1])

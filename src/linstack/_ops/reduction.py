@@ -79,6 +79,7 @@ class _KernelReduction(torch.autograd.Function):
         y = through.reduction(reducer, groups, x, weight, logsumexp, bias, shape[0])
         ctx.save_for_backward(x, weight, bias, y)
         ctx.call = groups, shape, logsumexp, reducer, through
+        ctx.strides = x.stride(), weight.stride()
         return y
 
     @staticmethod
@@ -95,10 +96,23 @@ class _KernelReduction(torch.autograd.Function):
 
             gradients = replay.gradients(plain, (x, weight, bias), needed, dy)
         else:
+            if logsumexp and through is passes:
+                x, weight = map(_with_strides, (x, weight), ctx.strides)
             gradients = through.reduction_backward(
-                reducer, groups, x, weight, logsumexp, bias, y, dy, needed
+                reducer, groups, x, weight, logsumexp, bias, y.contiguous(), dy, needed
             )
         return *gradients, None, None, None, None, None
+
+
+def _with_strides(saved: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """A saved tensor in the layout of the forward pass, which a saved-tensor hook may have changed.
+
+    The layout decides the order of a sum, and the backward pass must recompute z bit for bit.
+    """
+    if saved.stride() == strides or saved.dim() != len(strides):
+        return saved
+    distinct = saved[tuple(slice(None if stride else 1) for stride in strides)]
+    return saved.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(saved.shape)
 
 
 _apply = bare_apply(_KernelReduction)

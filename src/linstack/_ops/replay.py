@@ -29,7 +29,8 @@ def gradients(
     with torch.enable_grad():
         # Views keep apart operands that are one tensor, or that were computed from each other.
         views: list[Any] = [t if t is None else t.view_as(t) for t in operands]
+        # An operand may be a stand-in for one that was not kept, and then has no history.
+        wanted = [view.requires_grad_() for view, need in zip(views, needed, strict=True) if need]
         y = function(*views)
-    wanted = [view for view, need in zip(views, needed, strict=True) if need]
     found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
