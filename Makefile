@@ -11,7 +11,7 @@ TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi pretrain
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi test test-drvi test-pretrained test-large test-oldest sanitize sanitize-quick \
-	lint dist demo demo-drvi bench bench-quick bench-models gpu
+	lint dist cross demo demo-drvi bench bench-quick bench-models gpu
 
 setup: $(VENV)/.linstack
 
@@ -85,7 +85,28 @@ lint: setup
 	$(BIN)/mypy
 
 dist: setup
-	$(BIN)/python -m build
+	LINSTACK_REQUIRE_KERNEL=1 $(BIN)/python -m build
+
+# Compiles and links the extension for other systems, against their own Python from conda-forge.
+cross: build/cross/osx-arm64/_native.abi3.so build/cross/win-64/_native.pyd
+
+CROSS := $(BIN)/python -m ziglang c++ -std=c++17 -O3 -g0 -ffp-contract=fast -fvisibility=hidden \
+	-DPy_LIMITED_API=0x030A0000 -Wno-nullability-completeness -shared csrc/*.cpp
+
+$(VENV)/.zig: $(VENV)/.tools
+	$(PIP) 'ziglang==0.17.*'
+	touch $@
+
+build/cross/%/python:
+	micromamba create --quiet --yes --no-deps --prefix $(abspath $@) --platform $* \
+		--channel conda-forge python=3.11
+
+build/cross/osx-arm64/_native.abi3.so: $(CSRC) | $(VENV)/.zig build/cross/osx-arm64/python
+	$(CROSS) -target aarch64-macos.11.0 -I$(@D)/python/include/python3.11 \
+		-undefined dynamic_lookup -o $@
+
+build/cross/win-64/_native.pyd: $(CSRC) | $(VENV)/.zig build/cross/win-64/python
+	$(CROSS) -target x86_64-windows-gnu -I$(@D)/python/include $(@D)/python/libs/python3.lib -o $@
 
 demo: setup
 	$(BIN)/python examples/mnist.py

@@ -1,5 +1,6 @@
 """Builds the CPU kernel. Everything else is in pyproject.toml."""
 
+import os
 import sysconfig
 from glob import glob
 
@@ -16,7 +17,8 @@ kernel = Extension(
     extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"],
     language="c++",
     py_limited_api=is_abi3,
-    optional=True,  # with no compiler the install succeeds, and plain torch runs instead
+    # Without a compiler an install succeeds, and torch's operators run instead. A release must not.
+    optional=os.environ.get("LINSTACK_REQUIRE_KERNEL") != "1",
 )
 
 setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}} if is_abi3 else {})

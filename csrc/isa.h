@@ -46,6 +46,7 @@ inline std::vector<const Kernels*> usable_kernels() {
 #if defined(LINSTACK_PORTABLE)
   usable = {&kAvx512, &kAvx2, &kNeon};
 #elif defined(LINSTACK_HAS_X86_TILES)
+  __builtin_cpu_init();  // this may run before the compiler's own library has initialised itself
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f")) usable.push_back(&kAvx512);
     usable.push_back(&kAvx2);

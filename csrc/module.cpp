@@ -154,7 +154,9 @@ PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (Function != attach_torch && !torch_names.dtype)
       throw std::runtime_error("attach_torch() has not been called");
     Function(args);
-    Py_RETURN_NONE;
+    // The headers of Python 3.12 define Py_RETURN_NONE without the reference that 3.11 needs.
+    Py_IncRef(Py_None);
+    return Py_None;
   } catch (const PythonError&) {
   } catch (const std::bad_alloc&) {
     PyErr_SetString(PyExc_MemoryError, "linstack's kernel could not allocate its working memory");

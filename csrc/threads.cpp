@@ -1,11 +1,14 @@
 #include "threads.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <memory>
 #include <new>
 #include <stdexcept>
 #include <vector>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 namespace linstack {
 namespace {
@@ -14,13 +17,32 @@ constexpr double kCyclesWorthAThread = 12000;
 
 ThreadPool pool{};
 
+struct alignas(64) Scratch {
+  char bytes[kScratchBytes];
+};
+
 // Kept for the life of the thread: fresh pages cost more than a small layer does.
 void* thread_scratch() {
-  thread_local std::unique_ptr<void, decltype(&std::free)> scratch(nullptr, std::free);
-  void* memory = nullptr;
-  if (!scratch && posix_memalign(&memory, 64, kScratchBytes) == 0) scratch.reset(memory);
+  thread_local std::unique_ptr<Scratch> scratch;
+  if (!scratch) scratch.reset(new (std::nothrow) Scratch);
   return scratch.get();
 }
+
+// The bits that say how a thread rounds, and whether it flushes subnormal numbers to zero.
+#if defined(__x86_64__)
+std::uint64_t float_mode() { return _mm_getcsr() & ~std::uint64_t{_MM_EXCEPT_MASK}; }
+void set_float_mode(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+std::uint64_t float_mode() {
+  std::uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_float_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+std::uint64_t float_mode() { return 0; }
+void set_float_mode(std::uint64_t) {}
+#endif
 
 struct alignas(64) Queue {
   std::atomic<Index> next;
@@ -30,6 +52,7 @@ struct alignas(64) Queue {
 struct Work {
   const std::function<void(Index, void*)>& body;
   std::vector<Queue> queues;
+  std::uint64_t callers_float_mode;
 };
 
 // A thread starts on its own queue, whose data its cache may still hold, then helps the others.
@@ -37,6 +60,9 @@ void drain(Index first_queue, Index, void* context) {
   Work& work = *static_cast<Work*>(context);
   void* scratch = thread_scratch();
   if (!scratch) return;
+  // torch.set_flush_denormal reaches only the thread that calls it, and any thread may get a task.
+  const std::uint64_t own_float_mode = float_mode();
+  if (own_float_mode != work.callers_float_mode) set_float_mode(work.callers_float_mode);
   const Index count = static_cast<Index>(work.queues.size());
   for (Index offset = 0; offset < count; ++offset) {
     Queue& queue = work.queues[(first_queue + offset) % count];
@@ -45,6 +71,7 @@ void drain(Index first_queue, Index, void* context) {
       if (task < queue.end) work.body(task, scratch);
     }
   }
+  if (own_float_mode != work.callers_float_mode) set_float_mode(own_float_mode);
 }
 
 }  // namespace
@@ -66,7 +93,7 @@ void run_tasks(Index tasks, Index threads, const std::function<void(Index, void*
     for (Index task = 0; task < tasks; ++task) body(task, scratch);
     return;
   }
-  Work work{body, std::vector<Queue>(threads)};
+  Work work{body, std::vector<Queue>(threads), float_mode()};
   for (Index thread = 0; thread < threads; ++thread) {
     const Range own = piece(tasks, thread, threads);
     work.queues[thread].next = own.begin;

@@ -39,6 +39,11 @@ KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
 if "triton" in linstack.backends():
     KERNELS.append("triton-cuda" if HAS_CUDA else "triton-interpreted")
 PORTABLE = [f"portable-{isa}" for isa in ("avx512", "avx2", "neon")] if NATIVE else []
+# A wheel that was built with these macros must still run on older Pythons.
+_AS_IN_PYTHON_3_12 = "#include <Python.h>\n" + "".join(
+    f"#undef Py_RETURN_{name.upper()}\n#define Py_RETURN_{name.upper()} return Py_{name}\n"
+    for name in ("None", "True", "False")
+)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -60,6 +65,8 @@ def portable_build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("portable")
     compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden"]
     flags = ["-w", "-Wno-psabi", "-DLINSTACK_PORTABLE", "-I" + sysconfig.get_paths()["include"]]
+    (folder / "newer_python.h").write_text(_AS_IN_PYTHON_3_12)
+    flags += ["-include", folder / "newer_python.h"]
 
     def compile_one(source: Path) -> Path:
         target = folder / f"{source.stem}.o"

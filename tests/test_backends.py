@@ -1,5 +1,6 @@
 """Choosing a backend, and what the CPU kernel promises beyond its values."""
 
+import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +65,23 @@ def test_the_switch_for_the_instruction_set():
     )
     with pytest.raises(AssertionError, match="got 'sse'"):
         run_python("-c", script, env=os.environ | {"LINSTACK_ISA": "sse"})
+
+
+@pytest.mark.parametrize("reduce", [None, "logsumexp"])
+def test_calls_leave_the_count_of_references_alone(backend_or_tile, reduce):
+    if backend_or_tile.name != "cpu":
+        pytest.skip("only the extension counts references itself")
+    layer, x = linstack.StackedLinearLayer(2, 3, 4), torch.randn(5, 2, 3, requires_grad=True)
+    watched = None, True, False, torch.float32, x, layer.weight
+
+    def counts_after(steps):
+        for _ in range(steps):
+            layer(x, reduce=reduce).sum().backward()
+        gc.collect()
+        return torch.tensor([sys.getrefcount(each) for each in watched])
+
+    before = counts_after(3)
+    assert (counts_after(300) - before).abs().max() < 100  # a fault would add or take 300 or more
 
 
 def test_importing_and_training_load_nothing_heavy():

@@ -66,6 +66,21 @@ def test_the_kernels_results_do_not_depend_on_alignment():
         assert_identical([job() for job in jobs(offset=3)], [job() for job in jobs()])
 
 
+def test_every_thread_treats_subnormal_numbers_as_the_caller_does():
+    x, weight = torch.rand(512, 8, 64) * 1e-39, torch.rand(8, 64, 64)
+    with linstack.use_backend("cpu"), threads(4):
+        kept = stacked_linear(x, weight)  # the threads now exist
+        try:
+            if not torch.set_flush_denormal(True):
+                pytest.skip("this processor cannot flush them")
+            flushed = [stacked_linear(x, weight) for _ in range(20)]
+        finally:
+            torch.set_flush_denormal(False)
+        assert kept.all()
+        assert not any(y.any() for y in flushed)
+        assert (x * 2).all()  # torch gets its threads back as they were
+
+
 def test_another_process_gets_the_same_bits():
     script = "from tests.test_concurrency import digest; print(digest(3))"
     assert run_python("-c", script).strip() == digest(3)

@@ -1,29 +1,39 @@
 """The sdist, the wheel, and installs from each source, run outside the checkout."""
 
+import inspect
 import os
+import pickle
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import linstack
+from linstack._backends import cpu
 
 from .support import ROOT, run_python
 
 pytestmark = pytest.mark.xdist_group("packaging")
 
 
+def _sources(folder):
+    for name in ("src", "csrc"):
+        ignore = shutil.ignore_patterns("*.so", "*.egg-info")
+        shutil.copytree(ROOT / name, folder / name, ignore=ignore)
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     """The sdist, and the wheel that is built from it."""
-    source = tmp_path_factory.mktemp("source")
-    for name in ("src", "csrc"):
-        ignore = shutil.ignore_patterns("*.so", "*.egg-info")
-        shutil.copytree(ROOT / name, source / name, ignore=ignore)
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
-        shutil.copy(ROOT / name, source)
+    source = _sources(tmp_path_factory.mktemp("source"))
     run_python("-m", "build", "--no-isolation", cwd=source)
     (sdist,), (wheel,) = (source.glob(f"dist/*{suffix}") for suffix in (".tar.gz", ".whl"))
     return sdist, wheel
@@ -65,3 +75,30 @@ def test_with_no_compiler_it_runs_on_aten_and_says_once_why(dist, tmp_path):
     runs_on, warnings = _install_and_run(dist[0], tmp_path, CC="false", CXX="false")
     assert runs_on == "aten"
     assert warnings.count("its extension was not built") == 1
+    assert re.search(r"compiler.*Python\.h", warnings)
+
+
+def test_make_dist_fails_where_the_kernel_does_not_build(tmp_path):
+    make = ["make", "--dry-run", "--old-file=setup", "--no-print-directory", "BIN=BIN", "dist"]
+    recipe = subprocess.run(make, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    command = recipe.strip().replace("BIN/python", shlex.quote(sys.executable)) + " --no-isolation"
+    broken = os.environ | {"CC": "false", "CXX": "false"}
+    done = subprocess.run(
+        command, shell=True, cwd=_sources(tmp_path), env=broken, capture_output=True, text=True
+    )
+    assert done.returncode != 0
+    assert "building 'linstack._native' extension" in done.stdout + done.stderr
+    assert not list(tmp_path.glob("dist/*.whl"))
+
+
+def test_on_windows_the_threads_are_looked_up_in_torch_cpu(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert Path(cpu._library_with_threads()).parts[-3:] == ("torch", "lib", "torch_cpu.dll")
+
+
+@pytest.mark.parametrize("name", [name for name in linstack.__all__ if name != "functional"])
+def test_each_public_name_shows_its_source(name):
+    public = getattr(linstack, name)
+    assert re.search(rf"^(class|def) {name}\(", inspect.getsource(public), re.MULTILINE)
+    if isinstance(public, type):
+        assert f"clinstack\n{name}\n".encode() in pickle.dumps(public, protocol=2)

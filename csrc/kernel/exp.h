@@ -22,6 +22,7 @@ LINSTACK_INLINE void exp_of_negative(Vector (&x)[Count]) {
   constexpr float kRound =
       12582912.f + 127;  // adding it leaves the biased exponent in the low bits
   Vector power[Count], series[Count];
+  LINSTACK_UNROLL
   for (int at = 0; at < Count; ++at) {
     const Integers vanishes = x[at] < kNegligible;
     const Vector bounded = vanishes ? splat(0) : x[at];
@@ -30,8 +31,12 @@ LINSTACK_INLINE void exp_of_negative(Vector (&x)[Count]) {
     x[at] = bounded - exponent * kLn2High - exponent * kLn2Low;
     series[at] = splat(kExpSeries[0]);
   }
-  for (int term = 1; term < kExpTerms; ++term)
+  LINSTACK_UNROLL
+  for (int term = 1; term < kExpTerms; ++term) {
+    LINSTACK_UNROLL
     for (int at = 0; at < Count; ++at) series[at] = series[at] * x[at] + kExpSeries[term];
+  }
+  LINSTACK_UNROLL
   for (int at = 0; at < Count; ++at) x[at] = series[at] * power[at];
 }
 

@@ -8,13 +8,17 @@ LINSTACK_INLINE void dots(const float* const* rows, const Sink* sinks, const flo
   const float* first = columns + column * stride;
   for_each_vector(depth, [&](Index k, auto part) LINSTACK_ALWAYS {
     Vector left[Rows];
+    LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) left[row] = part.get(rows[row] + k);
+    LINSTACK_UNROLL
     for (int c = 0; c < Columns; ++c) {
       if constexpr (Columns > 1) __builtin_prefetch(first + (c + Columns) * stride + k);
       const Vector right = part.get(first + c * stride + k);
+      LINSTACK_UNROLL
       for (int row = 0; row < Rows; ++row) sums[row][c] += left[row] * right;
     }
   });
+  LINSTACK_UNROLL
   for (int row = 0; row < Rows; ++row) {
     const Sink& sink = sinks[row];
     const Vector* sum = sums[row];
@@ -70,15 +74,18 @@ __attribute__((noinline)) void shallow_rows(const ShallowRows& given, const floa
   const ShallowRows rows = given;  // a copy, which the stores below cannot alias
   const float* right[Depth];
   float scales[Depth];
+  LINSTACK_UNROLL
   for (int k = 0; k < Depth; ++k) right[k] = weights[k], scales[k] = rows.input_scale[k];
 
   if (columns < 4) {  // a vector would be mostly padding
     for (Index column = 0; column < columns; ++column) {
       float factors[Depth];
+      LINSTACK_UNROLL
       for (int k = 0; k < Depth; ++k) factors[k] = right[k][column];
       const float scale = rows.sink.scale[column];
       for (Index row = 0; row < rows.count; ++row) {
         float sum = 0;
+        LINSTACK_UNROLL
         for (int k = 0; k < Depth; ++k)
           sum += rows.x[row * rows.x_stride + k * rows.x_column_stride] * scales[k] * factors[k];
         rows.sink.target[row * rows.target_stride + column] =
@@ -89,6 +96,7 @@ __attribute__((noinline)) void shallow_rows(const ShallowRows& given, const floa
   }
   for (Index row = 0; row < rows.count; ++row) {
     Vector left[Depth];
+    LINSTACK_UNROLL
     for (int k = 0; k < Depth; ++k)
       left[k] = splat(rows.x[row * rows.x_stride + k * rows.x_column_stride] * scales[k]);
     const Sink sink{rows.sink.target + row * rows.target_stride, rows.sink.scale,
@@ -96,6 +104,7 @@ __attribute__((noinline)) void shallow_rows(const ShallowRows& given, const floa
     for_each_vector(columns, [&](Index at, auto part) LINSTACK_ALWAYS {
       __builtin_prefetch(sink.target + 4 * rows.target_stride + at, 1);
       Vector sum = left[0] * part.get(right[0] + at);
+      LINSTACK_UNROLL
       for (int k = 1; k < Depth; ++k) sum += left[k] * part.get(right[k] + at);
       sink.put(at, sum, part);
     });

@@ -39,6 +39,7 @@ LINSTACK_INLINE void pack_row(const Packed& block, Index k, const float* row) {
   float* strip = block.data;
   Index column = 0;
   for (; column + kTileColumns <= columns; column += kTileColumns, strip += stride) {
+    LINSTACK_UNROLL
     for (Index at = 0; at < kTileColumns; at += kLanes)
       store(strip + k * kTileColumns + at, load(row + column + at));
   }
@@ -53,6 +54,7 @@ inline void pack_columns(const Packed& block, const float* source, Index stride)
   for (Index column = 0; column < block.columns; column += kLanes) {
     const float*
         sources[kLanes];  // lanes past the edge repeat the last column and are never stored
+    LINSTACK_UNROLL
     for (int lane = 0; lane < kLanes; ++lane)
       sources[lane] = source + std::min(column + lane, block.columns - 1) * stride;
     const Index width = block.strip_width(column);
@@ -60,16 +62,21 @@ inline void pack_columns(const Packed& block, const float* source, Index stride)
     Index k = 0;
     for (; k + 4 <= depth; k += 4) {
       if (k % kLine == 0) {
+        LINSTACK_UNROLL
         for (int lane = 0; lane < kLanes; ++lane)
           __builtin_prefetch(sources[lane] + kLanes * stride + k, 0, 2);
       }
       Vector quads[4];
+      LINSTACK_UNROLL
       for (int j = 0; j < 4; ++j) quads[j] = load_quads(sources + j, k);
       transpose_quads(quads);
+      LINSTACK_UNROLL
       for (int j = 0; j < 4; ++j) store(target + (k + j) * width, quads[j]);
     }
-    for (; k < depth; ++k)
+    for (; k < depth; ++k) {
+      LINSTACK_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) target[k * width + lane] = sources[lane][k];
+    }
   }
 }
 
@@ -99,6 +106,7 @@ struct ColumnPanels {
       Oct partial[4] = {};
       Index k = 0;
       for (; k + 4 <= depth; k += 4) {
+        LINSTACK_UNROLL
         for (int j = 0; j < 4; ++j) partial[j] += load<Oct>(panel + (k + j) * kStep);
       }
       for (; k < depth; ++k) partial[0] += load<Oct>(panel + k * kStep);

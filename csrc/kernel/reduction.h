@@ -77,12 +77,14 @@ class ReductionTask {
     const auto take_in = [=](Index first, auto count, auto part) LINSTACK_ALWAYS {
       constexpr int kCount = decltype(count)::value;
       Vector ratios[kCount];
+      LINSTACK_UNROLL
       for (Index v = 0, at = first; v < kCount; ++v, at += kLanes) {
         const Vector term = part.get(z + at), largest = part.get(y + at);
         const Vector gap = Vector(Integers(term - largest) | kSignBit);
         ratios[v] = term == largest ? splat(0) : gap;  // also where both are infinite
       }
       exp_of_negative(ratios);
+      LINSTACK_UNROLL
       for (Index v = 0, at = first; v < kCount; ++v, at += kLanes) {
         const Vector term = part.get(z + at), largest = part.get(y + at), sum = part.get(sums + at);
         const Integers leads = term > largest;
@@ -113,12 +115,14 @@ class ReductionTask {
     const auto weigh = [=](Index first, auto count, auto part) LINSTACK_ALWAYS {
       constexpr int kCount = decltype(count)::value;
       Vector shares[kCount];
+      LINSTACK_UNROLL
       for (Index v = 0, at = first; v < kCount; ++v, at += kLanes) {
         // Where every term is -inf, each gets a gradient of zero.
         const Vector total = part.get(y + at);
         shares[v] = part.get(z + at) - (total == -kInfinity ? splat(0) : total);
       }
       exp_of_negative(shares);
+      LINSTACK_UNROLL
       for (Index v = 0, at = first; v < kCount; ++v, at += kLanes)
         store(z + at, part.get(dy + at) * shares[v]);
     };

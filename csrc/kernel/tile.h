@@ -7,7 +7,9 @@ struct Tile {
   // Calls visit(sum, row, column) for each vector of the tile.
   template <class Visit>
   LINSTACK_INLINE void for_each(Visit visit) {
+    LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) {
+      LINSTACK_UNROLL
       for (int v = 0; v < Vectors; ++v) visit(sums[row][v], row, v * kLanes);
     }
   }
@@ -17,9 +19,12 @@ struct Tile {
   LINSTACK_INLINE void add(const float* const (&left)[Rows], Index at, const float* right,
                            Part part) {
     Vector values[Vectors];
+    LINSTACK_UNROLL
     for (int v = 0; v < Vectors; ++v) values[v] = part.get(right + v * kLanes);
+    LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Vector factor = splat(left[row][at]);
+      LINSTACK_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * values[v];
     }
   }
@@ -27,8 +32,10 @@ struct Tile {
   // Row by row, because two rows may add into one target.
   template <class Part>
   LINSTACK_INLINE void finish(const Sink* sinks, Index column, Part last) const {
+    LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Sink sink = sinks[row];
+      LINSTACK_UNROLL
       for (int v = 0; v < Vectors - 1; ++v) sink.put(column + v * kLanes, sums[row][v], Whole{});
       sink.put(column + (Vectors - 1) * kLanes, sums[row][Vectors - 1], last);
     }
@@ -47,6 +54,7 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
                                             Lookahead& lookahead) {
   constexpr Index width = Vectors * kLanes;
   const float* left[Rows];
+  LINSTACK_UNROLL
   for (int row = 0; row < Rows; ++row)
     left[row] = Step == 1 ? panel.rows[row] : panel.rows[0] + row;
   const float** line = lookahead.next;
@@ -54,6 +62,7 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
 
   for (Index column = columns.begin; column < columns.end; column += width) {
     for (int row = 0; row < upcoming.count; ++row) {
+      LINSTACK_UNROLL
       for (Index at = 0; at < width; at += kLine)
         __builtin_prefetch(upcoming.rows[row] + column + at + kLine - 1);
     }
@@ -66,7 +75,10 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
     while (right != unrolled_end) {
       __builtin_prefetch(*line, 0, 2);
       line += line < last_line;
-      for (int j = 0; j < 4; ++j, at += Step, right += width) tile.add(left, at, right, Whole{});
+      LINSTACK_UNROLL
+      for (int j = 0; j < 4; ++j) tile.add(left, at + j * Step, right + j * width, Whole{});
+      at += 4 * Step;
+      right += 4 * width;
     }
     for (; right != end; at += Step, right += width) tile.add(left, at, right, Whole{});
     tile.finish(panel.sinks, column, last);
@@ -115,6 +127,7 @@ LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range b
                                      Index end, Part part) {
   constexpr Index width = Vectors * kLanes;
   const float* left[Rows];
+  LINSTACK_UNROLL
   for (int row = 0; row < Rows; ++row) left[row] = panel.rows[row];
   const Index step = panel.step;
   for (; column + width <= end; column += width) {
@@ -126,6 +139,7 @@ LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range b
           [&](Vector& sum, int row, Index at) { sum = load(block.carried[row] + column + at); });
     }
     for (Index k = band.begin; k < band.end; ++k) {
+      LINSTACK_UNROLL
       for (Index at = 0; at < width; at += kLine)
         __builtin_prefetch(block.rows[k + 2 * InPlace::kBand] + column + at, 0, 2);
       tile.add(left, k * step, block.rows[k] + column, part);

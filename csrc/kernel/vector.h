@@ -2,6 +2,9 @@
 
 #define LINSTACK_ALWAYS __attribute__((always_inline))
 #define LINSTACK_INLINE inline LINSTACK_ALWAYS
+// Goes before each short loop of fixed length. An array of vectors stays in registers only if all
+// the loops over it are unrolled, and whether a compiler does that unasked depends on its settings.
+#define LINSTACK_UNROLL _Pragma("GCC unroll 16")
 
 constexpr int kLanes = LINSTACK_LANES;
 
@@ -102,6 +105,7 @@ LINSTACK_INLINE Vector load_quads(const float* const* rows, Index at) {
   return _mm512_insertf32x4(quads, load<Quad>(rows[12] + at), 3);
 #else
   float lanes[kLanes];
+  LINSTACK_UNROLL
   for (int lane = 0; lane < kLanes; lane += 4) store(lanes + lane, load<Quad>(rows[lane] + at));
   return load(lanes);
 #endif
@@ -142,6 +146,7 @@ LINSTACK_INLINE void transpose_quads(Vector (&v)[4]) {
 
 LINSTACK_INLINE Quad sum_quads(Vector value) {
   Quad sum = {value[0], value[1], value[2], value[3]};
+  LINSTACK_UNROLL
   for (int at = 4; at < kLanes; at += 4)
     sum += Quad{value[at], value[at + 1], value[at + 2], value[at + 3]};
   return sum;

@@ -1,6 +1,6 @@
 """Many linear layers in one pass."""
 
-from . import functional
+from . import _pickled, functional
 from ._ensemble.clipping import clip_grad_norm_
 from ._ensemble.convert import convert
 from ._ensemble.freeze import freeze
@@ -44,8 +44,8 @@ __all__ = [
     "use_backend",
 ]
 
-# Pickles name these by their module: give them the public one, so that files may move.
-for _pickled in (
+_pickled.publish(
+    __name__,
     BatchConv1d,
     BatchConv2d,
     BatchConvTranspose2d,
@@ -57,5 +57,4 @@ for _pickled in (
     _feed_every_stack,
     _KeepBuffers,
     _new_accelerated,
-):
-    _pickled.__module__ = __name__
+)

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +21,13 @@ reduce: Any = None
 reduce_backward: Any = None
 
 
+def _library_with_threads() -> str:
+    """Windows does not look for a symbol in the libraries that a library depends on."""
+    if sys.platform == "win32":
+        return os.path.join(os.path.dirname(torch.__file__), "lib", "torch_cpu.dll")
+    return torch._C.__file__
+
+
 def attach(native: ModuleType, instruction_set: str | None) -> None:
     """Run on this build of the extension, with the named instruction set or else the widest."""
     global INSTRUCTION_SET, product, outer_product, reduce, reduce_backward
@@ -28,7 +36,7 @@ def attach(native: ModuleType, instruction_set: str | None) -> None:
         raise ValueError(f"expected LINSTACK_ISA to be one of {usable}, got {instruction_set!r}")
     if not usable:
         raise ImportError("this processor has neither AVX2 with FMA nor NEON")
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(_library_with_threads())
     addresses = [
         ctypes.cast(function, ctypes.c_void_p).value
         for function in (library.torch_parallel_for, library.torch_get_num_threads)
@@ -43,7 +51,10 @@ def attach(native: ModuleType, instruction_set: str | None) -> None:
 try:
     attach(importlib.import_module("linstack._native"), os.environ.get("LINSTACK_ISA"))
 except ModuleNotFoundError:
-    WHY_UNUSABLE = "its extension was not built: reinstall it where there is a C++17 compiler"
+    WHY_UNUSABLE = (
+        "its extension was not built: reinstall it where there are a C++17 compiler and Python's "
+        "headers (Python.h, from a package such as python3-dev)"
+    )
 except (ImportError, OSError) as error:
     WHY_UNUSABLE = f"its extension cannot run here ({error})"
 except AttributeError as error:
