@@ -60,6 +60,18 @@ def test_a_pattern_that_matches_nothing_is_reported():
         convert(_network(), 2, exclude="haed")
 
 
+@pytest.mark.parametrize("wanted", ["head.1", nn.Flatten])
+def test_an_include_that_matches_nothing_convertible_is_reported(wanted):
+    with pytest.warns(UserWarning, match=r"in include has no effect: it matches .*\(Flatten\)"):
+        convert(_network(), 2, include=[wanted, "head.2"])
+
+
+@pytest.mark.parametrize("options", [{"init": 0.1}, {"keep_weights": False}])
+def test_options_of_a_conversion_that_does_not_happen_are_reported(options):
+    with pytest.warns(UserWarning, match="have no effect on the layers that BatchLinear has"):
+        BatchEnsemble(BatchLinear(2, 2, 3), 3, **options)
+
+
 def test_a_second_call_converts_only_the_rest():
     model = convert(convert(_network(), 2, include="head.2"), 2)
     assert _converted(model) == ["features.0", "head.2", "head.3"]

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import linstack
 
 from .support import run_python
-from .two_processes import ENGINES, Model, train
+from .two_processes import AROUND_A_WRAPPER, ENGINES, Model, ensemble, train, train_ensemble
 
 pytestmark = pytest.mark.xdist_group("distributed")
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -73,6 +73,13 @@ def test_two_processes_save_and_one_loads(folder, engine):
     assert_close(list(model.parameters()), saved, rtol=0, atol=0)
     states = optimizer.state_dict()["state"], expected.state_dict()["state"]
     assert_close(*states, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("engine", AROUND_A_WRAPPER)
+def test_the_wrappers_check_works_and_changes_nothing(found, engine):
+    parameters, refusal = found[f"wrapper, {engine}"]
+    assert_close(parameters, train_ensemble(ensemble()))
+    assert "would mix the members" in refusal
 
 
 def test_what_needs_whole_tensors_refuses(found):

@@ -1,5 +1,6 @@
 """Picking, adding, viewing, freezing, clipping and initialising members."""
 
+import contextlib
 import copy
 import io
 import math
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import linstack
 from linstack import add_members, freeze, member_view, select_members
@@ -134,6 +136,42 @@ def test_a_zero_gradient_is_no_freeze(device, kind, name, with_closure):
     assert not torch.equal(train(1)[0], before[0])
 
 
+def _fail(*_):
+    raise KeyError
+
+
+@pytest.mark.parametrize("exception", ["checkpoint", "in a hook"])
+def test_a_frozen_member_survives_an_exception_in_its_norm(exception):
+    model = linstack.stack([_plain()[:2] for _ in range(3)])
+    if exception == "in a hook":
+        model[1].register_forward_hook(_fail)
+    freeze(model, torch.optim.SGD(model.parameters()), members=[1])
+    before = copy.deepcopy(model.state_dict())
+    with contextlib.suppress(KeyError):
+        checkpoint(model, X[:, None], use_reentrant=False).square().sum().backward()
+    after = model.state_dict()
+    assert all(torch.equal(after[key][1], before[key][1]) for key in before)
+    assert not torch.equal(after["1.running_mean"][0], before["1.running_mean"][0])
+
+
+@pytest.mark.parametrize("then", ["step", "remove"])
+def test_a_frozen_member_survives_an_exception_in_a_step(then):
+    layer = linstack.StackedLinearLayer(3, 4, 2)
+    optimizer, before = torch.optim.AdamW(layer.parameters()), layer.weight[1].clone()
+    failure = optimizer.register_step_post_hook(_fail)
+    handle = freeze(layer, optimizer, members=[1])
+    layer(X[:, None]).sum().backward()
+    with failure, pytest.raises(KeyError):
+        optimizer.step()
+    optimizer.step() if then == "step" else handle.remove()
+    assert torch.equal(layer.weight[1], before)
+
+
+def test_freeze_tells_of_an_optimizer_that_trains_another_model(model):
+    with pytest.warns(UserWarning, match="trains none of the parameters"):
+        freeze(model, torch.optim.SGD(copy.deepcopy(model).parameters()), members=[0])
+
+
 def test_without_shared_the_shared_weight_trains():
     layer = linstack.BatchLinear(4, 2, 3)
     optimizer, before = torch.optim.AdamW(layer.parameters()), copy.deepcopy(layer)
@@ -184,9 +222,10 @@ def test_what_is_shared_is_clipped_as_one_more_group():
 
 def test_param_groups(kind, model):
     names = {parameter: name for name, parameter in model.named_parameters()}
-    groups = torch.optim.AdamW(
-        linstack.param_groups(model, weight_decay=0.1, member_lr=0.5), 0.01
-    ).param_groups
+    no_effect = pytest.warns(UserWarning, match="member_lr=0.5 has no effect.*Sequential has none")
+    with no_effect if kind == "stacked" else contextlib.nullcontext():
+        groups = linstack.param_groups(model, weight_decay=0.1, member_lr=0.5)
+    groups = torch.optim.AdamW(groups, 0.01).param_groups
     found = {
         names[p].removeprefix("core_model."): (g["weight_decay"], g["lr"])
         for g in groups

@@ -1,5 +1,6 @@
 """Models from transformers. Run with `make test-pretrained`, which downloads DistilBERT."""
 
+import copy
 import re
 
 import pytest
@@ -47,6 +48,27 @@ def test_each_member_is_a_model_of_its_own(name, init):
     for logits, plain in zip(output.logits.chunk(3), linstack.unstack(ensemble), strict=True):
         assert_close(logits, plain(**inputs).logits, atol=1e-4, rtol=1e-4)
         assert torch.allclose(logits, before.logits, atol=1e-4) == (init == "ones")
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*is the old bias")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_training_step_is_the_same_with_the_check_and_hears_nothing(name):
+    (settings, inputs), cls = ARCHITECTURES[name], getattr(transformers, name)
+    model = linstack.convert(cls(cls.config_class(**settings)), 2, init=0.1)
+    found = []
+    for run in (linstack.BatchEnsemble(copy.deepcopy(model), 2), model):
+        torch.manual_seed(1)
+        run(**inputs).logits.square().mean().backward()
+        found.append([[p.grad for p in run.parameters()], list(run.buffers()), torch.rand(())])
+    assert_close(*found, rtol=0, atol=0)
+    linstack.param_groups(model, weight_decay=0.1)
+    linstack.unstack(model)
+
+
+def test_the_tied_bias_of_a_masked_language_model_is_reported():
+    config = transformers.BertConfig(**ARCHITECTURES["BertForMaskedLM"][0])
+    with pytest.warns(UserWarning, match=r"cls\.predictions\.bias is the old bias of .*decoder"):
+        linstack.convert(transformers.BertForMaskedLM(config), 2)
 
 
 def test_the_example():

@@ -1,10 +1,12 @@
 """`stack`, `unstack` and the stacked norms."""
 
+import copy
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.testing import assert_close
 
 import linstack
@@ -90,6 +92,43 @@ def test_norms_are_four_separate_modules(stacked, plain, options, stacks_in):
         layer(torch.randn(5, 3, 8))
 
 
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_update_bn_gives_each_member_its_own_statistics(momentum):
+    models, batches = [_mlp(momentum) for _ in range(3)], torch.randn(5, 16, 3, 4)
+    together = stack(models)
+    together(batches[0] + 9)
+    update_bn(batches, together)
+    for k, (member, model) in enumerate(zip(unstack(together), models, strict=True)):
+        update_bn(batches[:, :, k], model)
+        assert_close(member.state_dict(), model.state_dict())
+    assert (together[1].momentum, together[1].num_batches_tracked.tolist()) == (momentum, [5] * 3)
+
+
+def test_update_bn_does_not_wipe_a_frozen_member_in_silence():
+    together, batches = stack([_mlp(), _mlp()]), torch.randn(5, 16, 1, 4)
+    together(batches[0])
+    linstack.freeze(together, torch.optim.SGD(together.parameters()), members=[0])
+    with pytest.warns(UserWarning, match="frozen StackedBatchNorm1d were reset"):
+        update_bn(batches, together)
+
+
+def test_other_tools_that_look_for_torchs_norms():
+    together, x = stack([_mlp(), _mlp()]).eval(), torch.randn(16, 1, 4)
+    assert isinstance(together[3][1], nn.LayerNorm)
+    norm, expected = together[1], together(x)
+    with pytest.warns(UserWarning, match=r"1 \(StackedBatchNorm1d\) stays as it is"):
+        assert nn.SyncBatchNorm.convert_sync_batchnorm(together)[1] is norm
+    assert_close(together(x), expected)
+    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(_mlp())[1]) is nn.SyncBatchNorm
+
+    averaged = AveragedModel(together, use_buffers=True)
+    averaged.update_parameters(together)
+    assert_close(averaged(x), expected)
+    torch.func.replace_all_batch_norm_modules_(together)
+    assert norm.running_mean is None
+    assert_close(together(x), together.train()(x))
+
+
 def test_a_forward_and_tensors_of_ones_own():
     critics, state, action = [Critic() for _ in range(3)], torch.randn(7, 3), torch.randn(7, 4)
     with pytest.warns(UserWarning, match=r"\(Critic\).*example_inputs"):
@@ -153,7 +192,9 @@ def test_a_forward_that_returns_a_distribution():
 
 def test_each_member_has_its_own_dropout_mask():
     model = nn.Sequential(nn.Dropout(), nn.Linear(50, 1))
-    y = stack([model, model], example_inputs=torch.randn(4, 50))(torch.ones(4, 1, 50))
+    y = stack([model, copy.deepcopy(model)], example_inputs=torch.randn(4, 50))(
+        torch.ones(4, 1, 50)
+    )
     assert not torch.allclose(y[:, 0], y[:, 1])
 
 

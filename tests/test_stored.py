@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import linstack
 
+from .stored_models import NormalisedCritic
 from .support import ROOT
 
 FILES = sorted((ROOT / "tests" / "stored").glob("*.pt"))
@@ -37,6 +38,21 @@ def test_modules_and_state_dicts(path):
             layer.load_state_dict(stored["state_dict"])
             assert_close(layer(stored["x"]), stored["y"])
             assert repr(layer) == repr(stored["module"])
+
+
+@pytest.mark.parametrize("are_fitted", [False, True])
+def test_a_stack_with_tensors_of_its_own(are_fitted):
+    """A buffer has a member axis in one of the stored stacks, and none in the other."""
+    for stored in _entries(ROOT / "tests" / "stored" / "own-tensors-0.1.pt"):
+        critics, x = [NormalisedCritic() for _ in range(3)], stored["x"]
+        for critic in critics if are_fitted else ():
+            critic.mean.normal_()
+        model = linstack.stack(critics, example_inputs=x[:, 0])
+        model.load_state_dict(stored["state_dict"])
+        assert_close(model(x), stored["y"])
+        for whole in (model, stored["module"]):
+            members = [member(x[:, 0]) for member in linstack.unstack(whole)]
+            assert_close(torch.stack(members, 1), stored["y"])
 
 
 def test_every_public_module_is_stored():

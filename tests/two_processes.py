@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -130,6 +131,50 @@ def _refusals():
     return found
 
 
+class _Siamese(nn.Sequential):
+    def forward(self, x):
+        return torch.sub(*super().forward(torch.cat([x, x])).chunk(2))
+
+
+def ensemble(cls=nn.Sequential):
+    torch.manual_seed(0)
+    layers = nn.Linear(4, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, 2)
+    return linstack.BatchEnsemble(cls(*layers), 3, repeat_training_inputs=True, convert_layers=True)
+
+
+def _around_the_core(engine):
+    def apply(model):
+        model.core_model = engine(model.core_model)
+        return model
+
+    return apply
+
+
+AROUND_A_WRAPPER = {
+    "DDP": ENGINES["DDP"],
+    "DDP compiled": ENGINES["DDP compiled"],
+    "DDP inside": _around_the_core(DistributedDataParallel),
+    "FSDP2": _sharded,
+    "FSDP2 by layer": lambda model: _sharded(model, lambda m: [*m.core_model[::3], m]),
+    "FSDP2 inside": _around_the_core(_sharded),
+}
+
+
+def train_ensemble(model, rows=slice(None)):
+    """The parameters after two steps, of which the first is checked. A warning is an error."""
+    x = torch.randn(ROWS, 4, generator=torch.Generator().manual_seed(1))[rows]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*member")
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        with torch.no_grad():  # the processes' batches may differ in size
+            model(x[: 1 + 2 * (rows.start == 0)])
+    return _values(model.parameters())
+
+
 def _started_on_the_meta_device():
     with torch.device("meta"):
         model = Model()
@@ -152,6 +197,9 @@ def main(rank, folder):
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         dcp.save(state, checkpoint_id=folder / name)
     found["one member"] = train(_sharded(Model(1)), 1, rows)[0]  # one process holds nothing
+    for name, engine in AROUND_A_WRAPPER.items():
+        refusal = _refusal(lambda engine=engine: engine(ensemble(_Siamese))(torch.randn(6, 4)))
+        found[f"wrapper, {name}"] = train_ensemble(engine(ensemble()), rows), refusal
     found["refusals"], found["meta"] = _refusals(), _started_on_the_meta_device()
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()

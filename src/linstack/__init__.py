@@ -4,7 +4,13 @@ from . import _pickled, functional
 from ._ensemble.clipping import clip_grad_norm_
 from ._ensemble.convert import convert
 from ._ensemble.freeze import freeze
-from ._ensemble.hooks import _feed_every_stack, _KeepBuffers
+from ._ensemble.hooks import (
+    _copy_for_every_stack,
+    _explain_failure,
+    _feed_every_stack,
+    _KeepBuffers,
+    _load_own_buffers,
+)
 from ._ensemble.members import add_members, member_view, select_members
 from ._ensemble.stack import stack
 from ._ensemble.training import init_members_, param_groups
@@ -54,7 +60,10 @@ _pickled.publish(
     StackedBatchNorm1d,
     StackedLayerNorm,
     StackedLinearLayer,
+    _copy_for_every_stack,
+    _explain_failure,
     _feed_every_stack,
     _KeepBuffers,
+    _load_own_buffers,
     _new_accelerated,
 )

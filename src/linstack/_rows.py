@@ -27,6 +27,12 @@ def rows_by_member(
     return x.flatten(0, -2), Groups(members, run * math.prod(list(shape[1:-1])))
 
 
+def members_of_rows(rows: int, members: int, device: torch.device) -> Tensor:
+    """The member that gets each entry of dim 0."""
+    x = torch.empty(rows, 1, device=device)
+    return rows_by_member(x, members, 0)[1].of_rows(x)
+
+
 def _rows_of_chosen_members(
     x: Tensor, members: int, member_dim: int, member: _indices.IndexLike
 ) -> tuple[Tensor, Groups]:

@@ -50,6 +50,9 @@ def _exists(name: str) -> bool:
 
 
 MISSING = ", ".join(f"torch.{name}" for name in PRIVATE_NAMES if not _exists(name))
+# What `torch.distributions` draws with. They are only ever compared with, so None does no harm.
+sample_gamma = getattr(torch, "_standard_gamma", None)
+sample_dirichlet = getattr(torch, "_sample_dirichlet", None)
 
 
 def is_watched() -> bool:
@@ -232,6 +235,9 @@ def remove_hooks(module: nn.Module, which: Callable[[Any], bool]) -> None:
     for key in [key for table in tables for key, hook in table.items() if which(hook)]:
         for table in tables:
             table.pop(key, None)
+    for key, wrapped in list(module._load_state_dict_pre_hooks.items()):
+        if which(getattr(wrapped, "hook", wrapped)):
+            del module._load_state_dict_pre_hooks[key]
 
 
 _MARKER_KEY = -1  # torch numbers its own hooks from 0

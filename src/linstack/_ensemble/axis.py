@@ -1,16 +1,14 @@
 """Finds the tensors of a model that have a member axis. It is always dim 0."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from .._checks import check_module, label
 from .._layers.members import HasMembers, own_tensors
+from .copies import Model, copy_with
 from .shards import check_not_flattened, check_not_sharded
 
-Model = TypeVar("Model", bound=nn.Module)
 # `stack` leaves this attribute on a user's module whose own tensors it stacked. It maps the name of
 # each to the shape that it has in one model.
 PLAIN_SHAPES = "_linstack_plain_shapes"
@@ -51,24 +49,27 @@ def member_tensors(
                 yield module, name, tensor
 
 
-def count_members(model: nn.Module, views: bool = False) -> int:
+def member_counts(model: nn.Module, views: bool = False) -> set[int]:
+    """The numbers of members that linstack's layers in `model` have."""
     check_module(model)
     counts = {len(tensor) for _, _, tensor in member_tensors(model, views)}
-    counts |= {
+    return counts | {
         module.member_count
         for module in model.modules()
         if isinstance(module, HasMembers) and not (views and counts)
     }
+
+
+def count_members(model: nn.Module) -> int:
+    return only_count(model, member_counts(model))
+
+
+def only_count(model: nn.Module, counts: set[int]) -> int:
     if not counts:
         raise ValueError(f"expected a model with linstack's layers, got {type(model).__name__}")
     if len(counts) > 1:
         raise ValueError(f"expected one number of members throughout, got {sorted(counts)}")
     return counts.pop()
-
-
-def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
-    """A deep copy, in which each object whose id is listed gives way to its replacement."""
-    return copy.deepcopy(model, dict(replacements))
 
 
 def resized(

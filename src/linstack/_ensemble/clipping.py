@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from .._checks import check_amount, check_module
 from . import shards
-from .axis import count_members, member_tensors
+from .axis import member_tensors
+from .foreign import count_with_foreign, known_layers
 
 
 @torch.no_grad()
@@ -26,8 +27,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     check_module(model)
     check_amount("max_norm", max_norm)
     shards.show_shards(model)
-    count = count_members(model, views=True)
+    count = count_with_foreign(model, views=True)
     with_members = dict.fromkeys(tensor for _, _, tensor in member_tensors(model, views=True))
+    for layer in known_layers(model, "clip_grad_norm_", count):
+        with_members |= dict.fromkeys(layer.tensors)
     layouts = shards.by_layout(tensor.grad for tensor in with_members if tensor.grad is not None)
     norms = torch.zeros(count, device=next((t.device for t in with_members), None))
     if layouts:

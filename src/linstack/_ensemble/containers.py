@@ -36,9 +36,8 @@ def tensors_in(value: Any) -> list[Tensor]:
     """Those that `map_tensors` finds, and the parameters of a distribution."""
     if isinstance(value, Tensor):
         return [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
     if isinstance(value, Distribution) or dataclasses.is_dataclass(value):
         value = getattr(value, "__dict__", ())
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    items = value if isinstance(value, (list, tuple)) else ()
-    return [tensor for item in items for tensor in tensors_in(item)]
+    return tensors_in(list(value.values())) if isinstance(value, Mapping) else []

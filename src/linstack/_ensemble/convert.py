@@ -1,6 +1,7 @@
 """Turns the layers of a model into rank-1 ensembles."""
 
 import collections
+import types
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -16,8 +17,10 @@ from .._layers.batch_linear import BatchLinear
 from .._layers.rank_one import RankOneLayer
 from .._layers.scale_init import check_init
 from .._torch_internals import call_changers
-from .axis import Model
-from .bypass import bypassed_children
+from . import references
+from .bypass import bypassed_children, methods_of_forward
+from .copies import Model
+from .foreign import foreign_layers
 from .shards import check_not_sharded
 
 Filter = str | type | Iterable[str | type] | None
@@ -56,15 +59,21 @@ def convert(
     members, init = check_count("num_estimators", num_estimators, 1), check_init(init)
     check_members_agree(model, members)
     modules = dict(model.named_modules(remove_duplicate=False))
-    places = _places(modules, (nn.Linear, nn.Conv2d) if include is None else include, exclude)
+    places = _places(modules, include, exclude)
+    if foreign := [layer for layer in foreign_layers(model, None) if layer.tensors]:
+        warnings.warn(
+            f"these layers of other packages have members already, which convert cannot match with "
+            f"its own: {', '.join(layer.label for layer in foreign)}. Replace them by linstack's",
+            stacklevel=2,
+        )
     layers = {source: _kind(source)._from(source, members, init, keep_weights) for source in places}
 
     uses = collections.Counter(p for m in model.modules() for p in m.parameters(recurse=False))
     biases: dict[Any, Any] = {}
+    redrawn = {}
     for source, layer in layers.items():
         if not keep_weights and uses[source.weight] > 1:
-            with torch.no_grad():
-                source.weight.copy_(layer.weight)
+            redrawn[source.weight] = layer.weight
         if keep_weights or uses[source.weight] > 1:
             layer.weight = source.weight
         layer.weight.requires_grad_(source.weight.requires_grad)
@@ -72,10 +81,57 @@ def convert(
             layer.bias.requires_grad_(source.bias.requires_grad)
             layer.bias = biases.setdefault(source.bias, layer.bias)
         layer.train(source.training)
-        for name in places[source]:
-            parent, _, own_name = name.rpartition(".")
-            setattr(modules[parent], own_name, layer)
+
+    holders = [value for _, value in references.reachable([("", model)])]
+    # A warning may be set to raise, and then nothing must have changed.
+    with references.replace(holders, {id(old): new for old, new in layers.items()}) as undo:
+        _warn_of_old_references(model, layers, places)
+        undo.pop_all()
+    with torch.no_grad():
+        for weight, values in redrawn.items():
+            weight.copy_(values)
     return model
+
+
+def _warn_of_old_references(
+    model: nn.Module, layers: dict[Any, Any], places: dict[Any, list[str]]
+) -> None:
+    """Of each way in which the model can still reach a replaced layer, or a tensor that it had."""
+    replaced = {}
+    for source, layer in layers.items():
+        name = places[source][0]
+        replaced[id(source)] = f"the old {name}"
+        if source.bias is not None:
+            replaced[id(source.bias)] = f"the old bias of {name}"
+        if source.weight is not layer.weight:
+            replaced[id(source.weight)] = f"the old weight of {name}"
+
+    def parts(path: str, value: Any) -> list[references.Named]:
+        if id(value) in replaced:
+            return []
+        is_function = references.is_a(value, types.FunctionType) and "global" not in path
+        return references.parts(path, value) + (
+            references.global_data(value) if is_function else []
+        )
+
+    roots: list[references.Named] = [("", model)]
+    classes: Any = dict.fromkeys(type(module) for module in model.modules())
+    for cls in (cls for cls in classes if not cls.__module__.startswith(("torch.", "linstack"))):
+        data = [(n, v) for n, v in vars(cls).items() if not references.is_a(v, types.FunctionType)]
+        roots += [(f"{cls.__name__}.{name}", value) for name, value in data]
+        roots += [(f"a variable of {m.__qualname__}", m) for m in methods_of_forward(cls)]
+    found = [
+        f"{path} is {replaced[id(value)]}"
+        for path, value in references.reachable(roots, parts)
+        if id(value) in replaced
+    ]
+    if found:
+        warnings.warn(
+            f"{', '.join(found)}. A converted layer does not use what it replaced, so they are no "
+            "longer tied and train apart, or not at all. Exclude the layer from conversion, or "
+            "reach it only through the model",
+            stacklevel=3,
+        )
 
 
 def check_members_agree(model: nn.Module, members: int) -> None:
@@ -97,17 +153,31 @@ def _lineage(name: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
+def _instances(modules: dict[str, nn.Module], kinds: Any) -> set[str]:
+    return {name for name, module in modules.items() if isinstance(module, kinds)}
+
+
 def _matching(modules: dict[str, nn.Module], argument: str, filters: Filter) -> set[str]:
     names = set()
+    around_layers = {outer for name in modules if _kind(modules[name]) for outer in _lineage(name)}
     for wanted in [filters] if isinstance(filters, (str, type)) else filters or ():
         if isinstance(wanted, type):
-            names |= {name for name, module in modules.items() if isinstance(module, wanted)}
-        elif not isinstance(wanted, str):
-            raise TypeError(f"expected {argument} to hold patterns or classes, got {wanted!r}")
-        elif found := {name for name in modules if fnmatchcase(name, wanted)}:
-            names |= found
+            found = _instances(modules, wanted)
+        elif isinstance(wanted, str):
+            found = {name for name in modules if fnmatchcase(name, wanted)}
         else:
+            raise TypeError(f"expected {argument} to hold patterns or classes, got {wanted!r}")
+        if not found and isinstance(wanted, str):
             warnings.warn(f"no module has a name like {wanted!r} in {argument}", stacklevel=4)
+        elif found and argument == "include" and not found & around_layers:
+            kinds = ", ".join(kind.child_class.__name__ for kind in _KINDS)
+            first = label(min(found), modules[min(found)])
+            warnings.warn(
+                f"{wanted!r} in include has no effect: it matches {first}, and convert gives "
+                f"members only to {kinds}",
+                stacklevel=4,
+            )
+        names |= found
     return names
 
 
@@ -120,11 +190,11 @@ def _places(
             f"cannot replace {label('', modules[''])} in place: put it in an nn.Sequential, or use "
             f"{_kind(modules['']).__name__}'s from_ method"
         )
-    included, excluded = (
-        _matching(modules, "include", include),
-        _matching(modules, "exclude", exclude),
-    )
-    excluded |= _matching(modules, "exclude", RankOneLayer)
+    if include is None:
+        included = _instances(modules, (nn.Linear, nn.Conv2d))
+    else:
+        included = _matching(modules, "include", include)
+    excluded = _matching(modules, "exclude", exclude) | _instances(modules, RankOneLayer)
     names = collections.defaultdict(list)
     for name, module in modules.items():
         if _kind(module):

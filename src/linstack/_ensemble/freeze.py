@@ -1,5 +1,6 @@
 """Keeps members as they are while an optimizer trains the rest."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +10,19 @@ from torch.utils.hooks import RemovableHandle
 
 from .._indices import IndexLike
 from . import shards
-from .axis import count_members, member_tensors
+from .axis import member_tensors
+from .foreign import count_with_foreign, known_layers
 from .hooks import _KeepBuffers
 from .members import chosen_members
 
 
 class FreezeHandle:
-    def __init__(self, handles: list[RemovableHandle]) -> None:
-        self._handles = handles
+    def __init__(self, handles: list[RemovableHandle], guard: "_StepGuard") -> None:
+        self._handles, self._guard = handles, guard
 
     def remove(self) -> None:
         """End the freeze."""
+        self._guard.after_step()  # the last step may have ended in an exception
         for handle in self._handles:
             handle.remove()
 
@@ -59,12 +62,14 @@ def freeze(
         >>> torch.equal(layer.r_group[0], before)
         True
     """
-    chosen = set(chosen_members("members", members, count_members(model)))
+    count = count_with_foreign(model)
+    chosen = set(chosen_members("members", members, count))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected a torch optimizer, got {type(optimizer).__name__}")
     shards.show_shards(model)
-    _check_same_shards(model, optimizer)
+    _check_optimizer_trains(model, optimizer)
     with_members = {tensor for _, _, tensor in member_tensors(model)}
+    with_members |= {t for layer in known_layers(model, "freeze", count) for t in layer.tensors}
 
     def frozen_rows(tensor: Tensor) -> Any:
         if tensor not in with_members:
@@ -81,22 +86,31 @@ def freeze(
         buffers = [(n, b) for n, b in module.named_buffers(recurse=False) if id(b) in stored]
         if frozen := [(name, rows) for name, buffer in buffers if (rows := frozen_rows(buffer))]:
             keep = _KeepBuffers(module, frozen)
-            handles += [module.register_forward_pre_hook(keep), module.register_forward_hook(keep)]
-    return FreezeHandle(handles)
+            handles.append(module.register_forward_pre_hook(keep))
+            # Checkpointing ends a recomputation early, by an exception.
+            handles.append(module.register_forward_hook(keep, always_call=True))
+    return FreezeHandle(handles, guard)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _check_same_shards(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """A part of a sharded model may show gathered copies, and freezing those would do nothing."""
+def _check_optimizer_trains(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     trained = set(_parameters_of(optimizer))
-    if any(map(shards.is_sharded, trained)) and trained.isdisjoint(model.parameters()):
+    if not trained.isdisjoint(model.parameters()):
+        return
+    # A part of a sharded model may show gathered copies, and freezing those would do nothing.
+    if any(map(shards.is_sharded, trained)):
         raise ValueError(
             f"the optimizer's parameters are sharded, and {type(model).__name__} shows none of "
             "them: pass the module that fully_shard was called on"
         )
+    warnings.warn(
+        f"the optimizer trains none of the parameters of {type(model).__name__}, so freeze holds "
+        "only its buffers: pass the optimizer that trains it",
+        stacklevel=3,
+    )
 
 
 class _StepGuard:
@@ -108,6 +122,7 @@ class _StepGuard:
 
     @torch.no_grad()
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self.after_step()  # the step before may have ended in an exception
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         own = [p for p in _parameters_of(optimizer) if p in self._rows]
         self._clear_gradients(own)

@@ -1,28 +1,87 @@
 """The hooks that linstack leaves on users' modules. Pickles name them as `linstack.<name>`."""
 
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._layers.members import HasMembers
-from .._torch_internals import untraced
+from .._torch_internals import is_watched, untraced
+from .axis import PLAIN_SHAPES
 from .containers import map_tensors
+
+COUNT_FROM_THE_END = (
+    "Its forward must count dimensions from the end, as in torch.cat([a, b], dim=-1) and x[..., :2]"
+)
 
 
 def _feed_every_stack(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Expand (..., 1, I) inputs, so that dropout differs by member and `cat` finds equal sizes."""
-    count = next(m for m in model.modules() if isinstance(m, HasMembers)).member_count
+    return map_tensors(lambda x: _for_every_stack(model, x), (args, kwargs))
 
-    def expand(x: Tensor) -> Tensor:
-        return x.expand(*x.shape[:-2], count, -1) if _has_one_stack(x) else x
 
-    return map_tensors(expand, (args, kwargs))
+def _copy_for_every_stack(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The same for a model that writes to its input, of which each member then needs its own."""
+
+    def copied(x: Tensor) -> Tensor:
+        return _for_every_stack(model, x).contiguous() if _has_one_stack(x) else x
+
+    return map_tensors(copied, (args, kwargs))
+
+
+def _count(model: nn.Module) -> int:
+    return next(m for m in model.modules() if isinstance(m, HasMembers)).member_count
+
+
+def _for_every_stack(model: nn.Module, x: Tensor) -> Tensor:
+    return x.expand(*x.shape[:-2], _count(model), -1) if _has_one_stack(x) else x
 
 
 @untraced
 def _has_one_stack(x: Tensor) -> bool:
     return x.dim() >= 2 and x.shape[-2] == 1
+
+
+def _explain_failure(model: nn.Module, args: Any, output: Any) -> None:
+    """Add the likely cure to an error from a stacked `forward` that was never checked."""
+    error = sys.exc_info()[1] if output is None and not is_watched() else None
+    if not isinstance(error, (RuntimeError, IndexError)) or len(error.args) != 1:
+        return
+    # The caller may be handling another error, while the model has merely returned None.
+    if error.__traceback__ and error.__traceback__.tb_frame.f_locals.get("self") is model:
+        error.args = (
+            f"{error.args[0]}\n{type(model).__name__} was made by linstack.stack, and takes "
+            f"(..., members or 1, features). {COUNT_FROM_THE_END}, and not write to its input. "
+            "Pass example_inputs to stack to have that checked",
+        )
+
+
+def _load_own_buffers(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A buffer has a member axis only if the models' values differed. Match the checkpoint's."""
+    count = _count(model)
+    stacked: dict[Tensor, Tensor] = {}
+    for path, module in model.named_modules(
+        prefix=prefix.removesuffix("."), remove_duplicate=False
+    ):
+        if isinstance(module, HasMembers):
+            continue
+        shapes = vars(module).get(PLAIN_SHAPES, {})
+        for name, own in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            key = f"{path}.{name}" if path else name
+            if not isinstance(stored := state_dict.get(key), Tensor) or stored.shape == own.shape:
+                continue
+            if stored.shape == shapes.get(name):
+                state_dict[key] = stored.reshape(1, -1).expand(count, -1)
+            elif name not in shapes and is_vector(own) and stored.shape == (count, own.numel()):
+                setattr(module, name, stacked.setdefault(own, own.reshape(1, -1).repeat(count, 1)))
+                shapes = vars(module)[PLAIN_SHAPES] = shapes | {name: tuple(own.shape)}
+
+
+def is_vector(tensor: Tensor) -> bool:
+    """Whether it is a scalar or a vector, which broadcasts as before when it is stacked."""
+    return not tensor.dim() or tensor.numel() == tensor.shape[-1]
 
 
 class _KeepBuffers:
@@ -34,15 +93,38 @@ class _KeepBuffers:
     def __init__(self, owner: Any = None, rows: Sequence[tuple[str, Any]] = ()) -> None:
         self._owner, self._rows = owner, rows
         self._saved: list[Tensor] = []
+        self._had_statistics = self._has_statistics()
 
     def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:
         # `data`, because autograd may have saved the buffer and must not see it change.
         buffers = [(getattr(self._owner, name).data, rows) for name, rows in self._rows]
         if not output:
+            if getattr(self._owner, "momentum", 0) is None:
+                self._warn_if_reset()
             self._saved = [buffer[rows].clone() for buffer, rows in buffers if module.training]
             return
         for (buffer, rows), values in zip(buffers, self._saved, strict=False):
             buffer[rows] = values
+        self._saved = []
+
+    def _has_statistics(self) -> bool:
+        counts = [getattr(self._owner, n)[r] for n, r in self._rows if n == "num_batches_tracked"]
+        return any(not count.is_meta and count.any() for count in counts)
+
+    def _warn_if_reset(self) -> None:
+        """`update_bn` resets the statistics outside any call, and then sets no momentum."""
+        if self._had_statistics and not is_watched() and not self._has_statistics():
+            self._had_statistics = False
+            warnings.warn(
+                f"the statistics of a frozen {type(self._owner).__name__} were reset, and stay so "
+                "while it is frozen: end the freeze, then call update_bn again",
+                stacklevel=1,
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _KeepBuffers, ()
+
+
+def is_ours(hook: Any) -> bool:
+    functions = _feed_every_stack, _copy_for_every_stack, _explain_failure, _load_own_buffers
+    return isinstance(hook, _KeepBuffers) or any(hook is function for function in functions)

@@ -8,7 +8,9 @@ from .._checks import check_count
 from .._indices import IndexLike, positions
 from .._layers.members import HasMembers, like
 from .._torch_internals import hook_tables
-from .axis import Model, OneMember, count_members, member_tensors, resized
+from .axis import OneMember, count_members, member_tensors, resized
+from .copies import Model
+from .foreign import check_no_foreign_members
 
 
 def chosen_members(name: str, members: IndexLike, count: int) -> list[int]:
@@ -28,9 +30,11 @@ def select_members(model: Model, members: IndexLike) -> Model:
         >>> select_members(linstack.StackedLinearLayer(5, 8, 2), [4, 0, 2]).n_stacks
         3
     """
-    chosen = chosen_members("members", members, count_members(model))
+    count = count_members(model)
+    chosen = chosen_members("members", members, count)
     if not chosen:
         raise ValueError(f"expected at least one member, got {members!r}")
+    check_no_foreign_members(model, "select_members", count)
     return resized(model, len(chosen), lambda tensor: like(tensor, tensor.detach()[chosen]))
 
 
@@ -46,6 +50,7 @@ def add_members(model: Model, count: int) -> Model:
         5
     """
     old, count = count_members(model), check_count("count", count, 0)
+    check_no_foreign_members(model, "add_members", old)
     rows = [*range(old), *[0] * count]
     grown = resized(model, len(rows), lambda tensor: like(tensor, tensor.detach()[rows]))
     before = {id(t): t.detach().clone() for _, _, t in member_tensors(grown)}
@@ -73,9 +78,11 @@ def member_view(model: Model, member: int) -> Model:
         >>> layer.bias.grad[:, 0]
         tensor([ 0., 16.,  0.])
     """
-    chosen = chosen_members("member", member, count_members(model))
+    count = count_members(model)
+    chosen = chosen_members("member", member, count)
     if len(chosen) != 1:
         raise ValueError(f"expected one member, got {member!r}")
+    check_no_foreign_members(model, "member_view", count)
     kept: list[object] = [*model.parameters(), *model.buffers()]
     for module in model.modules():
         kept += hook_tables(module)

@@ -26,9 +26,18 @@ def check_not_flattened(module: nn.Module) -> None:
         raise ValueError("FullyShardedDataParallel flattens the members away: use fully_shard")
 
 
+def has_sharding_module(model: nn.Module) -> bool:
+    return any(_is_a(module, "fsdp", "FSDPModule") for module in model.modules())
+
+
+def swaps_its_memory(model: nn.Module) -> bool:
+    """Whether the first FSDP, or DeepSpeed's ZeRO 3, exchanges the parameters' memory in a call."""
+    is_flattened = any(_is_a(m, "fsdp", "FullyShardedDataParallel") for m in model.modules())
+    return is_flattened or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
 def check_not_sharded(model: nn.Module) -> None:
-    is_wrapped = any(_is_a(module, "fsdp", "FSDPModule") for module in model.modules())
-    if is_wrapped or any(map(is_sharded, model.parameters())):
+    if has_sharding_module(model) or any(map(is_sharded, model.parameters())):
         raise ValueError(
             f"expected a model that is not sharded, got {type(model).__name__}: do this before "
             "fully_shard, or on a plain model that has loaded the checkpoint"

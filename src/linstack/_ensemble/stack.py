@@ -1,5 +1,6 @@
 """Turns ordinary models of one architecture into one model of stacked layers."""
 
+import itertools
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -11,9 +12,17 @@ from .._checks import check_module, label
 from .._layers.members import HasMembers, like, own_tensors
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
-from .axis import PLAIN_SHAPES, Model, copy_with
-from .hooks import _feed_every_stack
-from .stack_checks import check_alike, check_on_examples, has_own_forward
+from .axis import PLAIN_SHAPES
+from .copies import Model, copy_with
+from .hooks import (
+    _copy_for_every_stack,
+    _explain_failure,
+    _feed_every_stack,
+    _load_own_buffers,
+    is_vector,
+)
+from .stack_alike import check_alike
+from .stack_checks import check_on_examples
 
 _ELEMENTWISE = """AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh
     Identity LeakyReLU LogSigmoid Mish ReLU ReLU6 RReLU SELU Sigmoid SiLU Softplus Softshrink
@@ -74,25 +83,40 @@ def stack(models: Iterable[Model], *, example_inputs: Any = None) -> Model:
     for name, shapes in plain_shapes.items():
         if shapes:
             setattr(stacked.get_submodule(name), PLAIN_SHAPES, shapes)
-    if not isinstance(stacked, HasMembers):
-        stacked.register_forward_pre_hook(_feed_every_stack, with_kwargs=True)
+    others = [module for module in stacked.modules() if not isinstance(module, HasMembers)]
+    if any(list(module.buffers(recurse=False)) for module in others):
+        stacked.register_load_state_dict_pre_hook(_load_own_buffers)
 
-    own = [label(name, m) for name, m in models[0].named_modules() if has_own_forward(m)]
+    writes_to_input = _starts_in_place(stacked)
+    own = [label(name, m) for name, m in models[0].named_modules() if _has_own_forward(m)]
     if example_inputs is not None:
-        check_on_examples(stacked, models, example_inputs)
+        writes_to_input |= check_on_examples(stacked, models, example_inputs)
     elif own:
+        stacked.register_forward_hook(_explain_failure, always_call=True)
         warnings.warn(
             f"the forward of {', '.join(own)} mixes the members unless it counts dimensions from "
-            "the end: pass example_inputs to have that checked",
+            "the end, as in dim=-1: pass example_inputs to have that checked",
             stacklevel=2,
         )
+    if not isinstance(stacked, HasMembers):
+        feed = _copy_for_every_stack if writes_to_input else _feed_every_stack
+        stacked.register_forward_pre_hook(feed, with_kwargs=True)
     return stacked
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    return not getattr(type(module).forward, "__module__", "").startswith("torch.")
+
+
+def _starts_in_place(stacked: nn.Module) -> bool:
+    first = itertools.takewhile(lambda m: not isinstance(m, HasMembers), stacked.modules())
+    return any(getattr(module, "inplace", False) for module in first)
 
 
 def _translation(name: str, module: Any, count: int) -> HasMembers | None:
     """The stacked layer for `module`, as yet without values; None if it needs none."""
     kind = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch."))
-    is_as_in_torch = not has_own_forward(module) and not next(module.children(), None)
+    is_as_in_torch = not _has_own_forward(module) and not next(module.children(), None)
     problem = "linstack has no stacked form of it"
     if isinstance(module, HasMembers):
         problem = "it has members already"
@@ -124,7 +148,7 @@ def _stack_own_tensors(
         tensors: list[Tensor] = [getattr(module, key) for module in modules]
         if not isinstance(first, nn.Parameter) and all(torch.equal(t, first) for t in tensors):
             continue  # a constant
-        if first.dim() and first.numel() != first.shape[-1]:
+        if not is_vector(first):
             raise ValueError(
                 f"cannot stack {key} of {label(name, modules[0])}: expected a scalar or a vector, "
                 f"got shape {tuple(first.shape)}"

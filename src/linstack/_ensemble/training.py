@@ -1,5 +1,6 @@
 """Weight decay and initialisation that respect the member axis."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_amount, check_module, label
+from .._layers.members import HasMembers
 from .._layers.rank_one import RankOneLayer
 from .._layers.stacked_linear import StackedLinearLayer
-from .axis import member_tensors
+from .axis import member_counts, member_tensors
+from .foreign import foreign_layers, known_layers
 from .shards import check_not_sharded
 
 
@@ -35,16 +38,28 @@ def param_groups(
     matrices: dict[str, Any] = {"params": [], "weight_decay": weight_decay}
     vectors: dict[str, Any] = {"params": [], "weight_decay": 0.0}
 
-    owners = {tensor: module for module, _, tensor in member_tensors(model, views=True)}
+    is_rank_one = {
+        tensor: isinstance(module, RankOneLayer)
+        for module, _, tensor in member_tensors(model, views=True)
+    }
+    count = min(member_counts(model, views=True), default=None)
+    for layer in known_layers(model, "param_groups", count, any_count=True):
+        is_rank_one |= dict.fromkeys(layer.tensors, layer.is_rank_one)
     norms = (nn.LayerNorm, nn.RMSNorm)  # the others' parameters are always vectors
     of_norms = {p for m in model.modules() if isinstance(m, norms) for p in m.parameters()}
     for parameter in model.parameters():
-        if isinstance(owners.get(parameter), RankOneLayer):
+        if is_rank_one.get(parameter):
             group = rank_one
         else:
-            is_matrix = parameter.dim() - (parameter in owners) > 1 and parameter not in of_norms
-            group = matrices if is_matrix else vectors
+            is_matrix = parameter.dim() - (parameter in is_rank_one) > 1
+            group = matrices if is_matrix and parameter not in of_norms else vectors
         group["params"].append(parameter)
+    if member_lr is not None and not rank_one["params"]:
+        warnings.warn(
+            f"member_lr={member_lr} has no effect: it is the rate of r, s and the bias of rank-1 "
+            f"layers, and {type(model).__name__} has none. Give the rate to the optimizer instead",
+            stacklevel=2,
+        )
     return [group for group in (matrices, vectors, rank_one) if group["params"]]
 
 
@@ -75,6 +90,13 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], Any]) -> None:
             matrices += weight.unbind() if isinstance(module, StackedLinearLayer) else [weight]
     if not matrices:
         raise ValueError(f"expected a stacked or rank-1 layer, got {type(layer).__name__}")
+    count = next(m.member_count for m in layer.modules() if isinstance(m, HasMembers))
+    if skipped := [each.label for each in foreign_layers(layer, count)]:
+        warnings.warn(
+            f"init_members_ leaves {', '.join(skipped)} as they are, because it knows the matrices "
+            "only of linstack's own layers: initialise them yourself",
+            stacklevel=3,
+        )
     # On copies, so that an error leaves the layer as it was.
     copies = [matrix.clone() for matrix in matrices]
     for scratch in copies:

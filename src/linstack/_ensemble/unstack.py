@@ -1,5 +1,6 @@
 """Ensembles as ordinary models."""
 
+import warnings
 from typing import Any
 
 from torch import nn
@@ -8,8 +9,11 @@ from .._checks import label
 from .._layers.members import HasMembers, like
 from .._layers.rank_one import RankOneLayer
 from .._torch_internals import call_changers, remove_hooks
-from .axis import PLAIN_SHAPES, copy_with, count_members, member_tensors
-from .hooks import _feed_every_stack, _KeepBuffers
+from .axis import PLAIN_SHAPES, count_members, member_tensors
+from .bypass import uses_of_weights
+from .copies import copy_with
+from .foreign import check_no_foreign_members
+from .hooks import is_ours
 from .shards import check_not_sharded
 from .wrapper import BatchEnsemble
 
@@ -29,22 +33,47 @@ def unstack(model: nn.Module) -> list[nn.Module]:
     for name, module in model.named_modules():
         if isinstance(module, (HasMembers, BatchEnsemble)) and (obstacle := _obstacle(module)):
             raise ValueError(f"cannot unstack {label(name, module)}: {obstacle}")
+    check_no_foreign_members(model, "unstack", count)
+    if used := _weights_used_outside(model):
+        warnings.warn(
+            f"the model uses the shared weight of {', '.join(used)} outside the layer. In an "
+            "unstacked model that weight includes r and s, so it computes something else there: "
+            "use member_view or select_members, or exclude the layer from conversion",
+            stacklevel=2,
+        )
     return [_member(model, member) for member in range(count)]
 
 
-def _is_ours(hook: Any) -> bool:
-    return hook is _feed_every_stack or isinstance(hook, _KeepBuffers)
+def _weights_used_outside(model: nn.Module) -> list[str]:
+    """The rank-1 layers of which a wrapper has seen that. Before any call, the code decides."""
+    names = {m: name for name, m in model.named_modules() if isinstance(m, RankOneLayer)}
+    used = {layer for layer in names if layer.weight_is_used_outside}
+    for module in model.modules():
+        cls: Any = type(module)
+        # Torch's own modules read a weight only to compute what its layer would.
+        if cls.forward.__module__.startswith(("torch.", "linstack.")):
+            continue
+        paths = uses_of_weights(cls)
+        inside = dict(module.named_modules(remove_duplicate=False))
+        used |= {m for path, m in inside.items() if m in names and paths & {path, None}}
+        if None in paths and not any(hasattr(m, "weight") for m in inside.values()):
+            used |= set(names)  # the layer comes from elsewhere, perhaps as an argument
+    return [
+        label(name, layer)
+        for layer, name in names.items()
+        if layer in used and layer.weight_is_used_outside is not False
+    ]
 
 
 def _obstacle(module: nn.Module) -> str | None:
     if not type(module).forward.__module__.startswith("linstack."):
         return "it has its own forward"
-    if not all(map(_is_ours, call_changers(module))):
+    if not all(map(is_ours, call_changers(module))):
         return "it has hooks"
     if isinstance(module, RankOneLayer):
         child = module.child
         is_plain = type(child).forward is module.child_class.forward and child.bias is None
-        if not (is_plain and all(map(_is_ours, call_changers(child)))):
+        if not (is_plain and all(map(is_ours, call_changers(child)))):
             return f"its {module.child_name} has hooks, is pruned, or was replaced"
     return None
 
@@ -65,7 +94,7 @@ def _member(model: nn.Module, member: int) -> nn.Module:
     holder = nn.ModuleList([copy_with(model, replacements)])
     for module in reversed(list(holder.modules())):
         vars(module).pop(PLAIN_SHAPES, None)
-        remove_hooks(module, _is_ours)
+        remove_hooks(module, is_ours)
         for name, child in module.named_children():
             if isinstance(child, BatchEnsemble):
                 setattr(module, name, child.core_model)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,10 +12,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._checks import check_count, check_module
 from .._layers.rank_one import RankOneLayer
-from .._torch_internals import is_watched, untraced
-from .containers import map_tensors
+from .._torch_internals import is_compiled, is_watched, untraced
+from .._tracing import UNAVAILABLE, while_compiling
+from . import first_calls
+from .containers import map_tensors, tensors_in
 from .convert import check_members_agree, convert
-from .wrapper_checks import check_layout, watching_layers
+from .wrapper_checks import check_layout
+from .wrapper_passes import Call
 
 
 class BatchEnsemble(nn.Module):
@@ -23,6 +27,9 @@ class BatchEnsemble(nn.Module):
     A drop-in for the class of this name in torch-uncertainty. In eval mode every tensor argument is
     tiled along dim 0, and the model's own output comes back: row `m * B + b` is member m's result
     for row b, so (B, ...) becomes (M * B, ...). In training the members share out the batch.
+
+    Before the first call of each form, a few trial passes check that the model keeps the members
+    apart. They leave no trace. A model that mixes them gets a `ValueError` or a warning.
 
     Args:
         repeat_training_inputs: Tile the arguments in training too.
@@ -54,7 +61,7 @@ class BatchEnsemble(nn.Module):
         self.repeat_training_inputs = repeat_training_inputs
         self.untiled = (untiled,) if isinstance(untiled, str) else tuple(untiled)
         self._positional_names = _positional_names(core_model, self.untiled)
-        self._checked: set[bool] = set()  # whether the batch was tiled, in calls that were checked
+        self._checked: set[Any] = set()  # the forms of the calls that have passed the check
         check_layout(core_model)
         check_members_agree(core_model, self.num_estimators)
         if convert_layers:
@@ -64,23 +71,49 @@ class BatchEnsemble(nn.Module):
                 f"found none of linstack's Batch layers in {type(core_model).__name__}: "
                 "use them, or pass convert_layers=True"
             )
+        elif init != "normal" or not keep_weights:
+            warnings.warn(
+                f"init={init!r} and keep_weights={keep_weights} have no effect on the layers that "
+                f"{type(core_model).__name__} has: pass them to convert, or to those layers",
+                stacklevel=2,
+            )
         self.core_model = core_model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args and "x" in kwargs and "x" not in self._positional_names:
             args = (kwargs.pop("x"),)  # the original's name for the only argument
-        rows, tiles = None, not self.training or self.repeat_training_inputs
-        if tiles:
-            args, kwargs, rows = self._tiled(args, kwargs)
-        if is_watched() or tiles in self._checked:
-            return self.core_model(*args, **kwargs)
-        with watching_layers(self.core_model, self.num_estimators, rows):
-            output = self.core_model(*args, **kwargs)
-        self._checked.add(tiles)
-        return output
+        if not is_watched():
+            return first_calls.run_checked(self, self._call(args, kwargs))
+        if is_compiled() and (refusal := while_compiling(_check_in_a_trace, self, args, kwargs)):
+            args, kwargs = map_tensors(
+                lambda x: first_calls.refuse(x.detach(), refusal), (args, kwargs)
+            )
+        if self._tiles:
+            args, kwargs, _ = self._tiled(args, kwargs)
+        return self.core_model(*args, **kwargs)
 
-    def _tiled(self, args: Any, kwargs: Any) -> tuple[Any, Any, int | None]:
-        """Both with their tensors tiled, and the number of rows that those now have."""
+    @property
+    def _tiles(self) -> bool:
+        return not self.training or self.repeat_training_inputs
+
+    def _call(self, args: Any, kwargs: Any) -> Call:
+        if self._tiles:
+            return Call(*self._tiled(args, kwargs))
+        values = [*args, *kwargs.values()]
+        if self.untiled:
+            names = *self._names(len(args)), *kwargs
+            values = [v for name, v in zip(names, values, strict=True) if name not in self.untiled]
+        tensors = [t for t in tensors_in(values) if t.dim() and t.layout is torch.strided]
+        tensors = [t for t in tensors if not t.is_nested]
+        rows = next((t.shape[0] for t in tensors if t.shape[0] != 1), 1)  # one row broadcasts
+        return Call(args, kwargs, [t for t in tensors if t.shape[0] == rows])
+
+    def _names(self, count: int) -> list[str]:
+        names = self._positional_names
+        return [names[at] if at < len(names) else f"argument {at}" for at in range(count)]
+
+    def _tiled(self, args: Any, kwargs: Any) -> tuple[Any, Any, list[Tensor]]:
+        """Both with their tensors tiled, and those tensors."""
         done: list[tuple[Tensor, Tensor]] = []
 
         def tile(name: str, tensor: Tensor) -> Tensor:
@@ -101,15 +134,23 @@ class BatchEnsemble(nn.Module):
                 value if name in self.untiled else map_tensors(functools.partial(tile, name), value)
             )
 
-        names = self._positional_names
-        args = [
-            argument(names[at] if at < len(names) else f"argument {at}", value)
-            for at, value in enumerate(args)
-        ]
+        args = tuple(map(argument, self._names(len(args)), args))
         kwargs = {name: argument(name, value) for name, value in kwargs.items()}
         if not done:
             raise ValueError("found no tensor to tile among the arguments")
-        return args, kwargs, done[0][1].shape[0]
+        return args, kwargs, [tiled for _, tiled in done]
+
+
+def _check_in_a_trace(wrapper: Any, args: Any, kwargs: Any) -> str | None:
+    if wrapper is UNAVAILABLE:
+        return None
+    if args is UNAVAILABLE or kwargs is UNAVAILABLE:
+        return first_calls.check_in_a_trace(wrapper, None)
+    try:
+        call = wrapper._call(args, kwargs)
+    except ValueError:
+        return None  # the traced code raises it too
+    return first_calls.check_in_a_trace(wrapper, call)
 
 
 def batch_ensemble(

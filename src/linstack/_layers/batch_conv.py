@@ -15,7 +15,7 @@ from .._torch_internals import (
     parameter,
     runs_only_forward,
 )
-from .rank_one import RankOneLayer
+from .rank_one import RankOneLayer, observed
 from .sources import common_arguments
 
 Size = int | tuple[int, ...]
@@ -68,6 +68,8 @@ class _BatchConv(RankOneLayer):
 
     def forward(self, inputs: Tensor, *, member: IndexLike | None = None) -> Tensor:
         """The members share out dim 0 as in `BatchLinear`, or as `member` says."""
+        if observed.by is not None:
+            return observed.by.call(self, _BatchConv.forward, inputs, member)
         r, s, bias = (parameter(self, name) for name in ("r_group", "s_group", "bias"))
         _checks.check_images(inputs, r, self.spatial_dims)
         x, conv = promoted(inputs, r.dtype), child(self, self.child_name)

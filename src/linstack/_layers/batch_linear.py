@@ -9,7 +9,7 @@ from .._indices import IndexLike
 from .._ops import reference
 from .._torch_internals import child, is_plain_linear, parameter, unviewed
 from ..functional import batch_linear
-from .rank_one import RankOneLayer
+from .rank_one import RankOneLayer, observed
 from .sources import linear_arguments
 
 
@@ -92,6 +92,8 @@ class BatchLinear(RankOneLayer):
 
     def forward(self, inputs: Tensor, *, member: IndexLike | None = None) -> Tensor:
         """See `functional.batch_linear` for the shapes, and for which member gets which row."""
+        if observed.by is not None:
+            return observed.by.call(self, BatchLinear.forward, inputs, member)
         linear = child(self, "linear")
         if not is_plain_linear(linear):
             return self._forward_through_child(inputs, member)

@@ -3,8 +3,8 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,22 +17,31 @@ from .scale_init import check_init, init_scale_
 _Layer = TypeVar("_Layer", bound="RankOneLayer")
 
 
-class _Readers(threading.local):
-    sets: tuple[set[nn.Module], ...] = ()
+class Observer(Protocol):
+    """Stands between a model and its rank-1 layers while `BatchEnsemble` checks the model."""
+
+    def call(self, layer: Any, forward: Callable[..., Tensor], x: Tensor, member: Any) -> Tensor:
+        """The result of `forward(layer, x, member=member)`, as the model is to see it."""
+
+    def weight(self, layer: Any) -> Tensor:
+        """The layer's shared weight, as the model is to see it. No layer reads it so."""
 
 
-_weight_readers = _Readers()
+class _Observed(threading.local):
+    by: Observer | None = None
+
+
+# Hooks could do the same, but they would reach the calls that other threads make meanwhile.
+observed = _Observed()
 
 
 @contextlib.contextmanager
-def layers_whose_weight_is_read() -> Iterator[set[nn.Module]]:
-    found: set[nn.Module] = set()
-    outer = _weight_readers.sets
-    _weight_readers.sets = (*outer, found)
+def observed_by(observer: Observer | None) -> Iterator[None]:
+    outer, observed.by = observed.by, observer
     try:
-        yield found
+        yield
     finally:
-        _weight_readers.sets = outer
+        observed.by = outer
 
 
 class RankOneLayer(NeverBypassed, HasMembers):
@@ -44,6 +53,8 @@ class RankOneLayer(NeverBypassed, HasMembers):
     s_group: Tensor
     bias: Tensor | None
     inherited_bias = False  # whether the members started from a trained layer's bias
+    # What `BatchEnsemble` saw as the model ran, or None if it has never watched this layer.
+    weight_is_used_outside: bool | None = None
 
     def __init__(self, num_estimators: int, init: str | float) -> None:
         super().__init__()
@@ -88,9 +99,7 @@ class RankOneLayer(NeverBypassed, HasMembers):
     @property
     def weight(self) -> Tensor:
         """The weight that the members share. It lives in the child."""
-        for found in _weight_readers.sets:
-            found.add(self)
-        return self.child.weight
+        return self.child.weight if observed.by is None else observed.by.weight(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":  # nn.Module would register a second parameter

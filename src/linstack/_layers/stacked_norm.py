@@ -1,5 +1,7 @@
 """Independent normalisation layers, side by side."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +15,15 @@ from .members import HasMembers
 
 
 class _StackedNorm(HasMembers):
-    weight: Tensor | None
-    bias: Tensor | None
+    """Each stacked norm also derives from torch's class, by which other tools recognise a norm."""
+
+    weight: Any
+    bias: Any
 
     def __init__(
         self, n_stacks: int, width: int, eps: float, affine: bool, bias: bool, **like: Any
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # torch's norm would make tensors without a stack axis
         self.n_stacks, self.eps = check_count("n_stacks", n_stacks, 1), eps
         for name, is_there in (("weight", affine), ("bias", affine and bias)):
             values = nn.Parameter(torch.empty(self.n_stacks, width, **like)) if is_there else None
@@ -36,7 +40,7 @@ class _StackedNorm(HasMembers):
         return x.expand(*x.shape[:-2], self.n_stacks, width)
 
 
-class StackedLayerNorm(_StackedNorm):
+class StackedLayerNorm(_StackedNorm, nn.LayerNorm):
     """`n_stacks` independent `nn.LayerNorm`s of one dimension.
 
     It takes (..., n_stacks or 1, C) to (..., n_stacks, C).
@@ -86,7 +90,7 @@ class StackedLayerNorm(_StackedNorm):
         )
 
 
-class StackedBatchNorm1d(_StackedNorm):
+class StackedBatchNorm1d(_StackedNorm, nn.BatchNorm1d):
     """`n_stacks` independent `nn.BatchNorm1d`s.
 
     It takes (..., n_stacks or 1, C) to (..., n_stacks, C), with statistics over all leading
@@ -130,6 +134,11 @@ class StackedBatchNorm1d(_StackedNorm):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer if track_running_stats else None)
         self.reset_parameters()
+        _guard_against_sync_batch_norm()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _guard_against_sync_batch_norm()
 
     def reset_running_stats(self) -> None:
         if self.running_mean is not None:
@@ -173,3 +182,26 @@ class StackedBatchNorm1d(_StackedNorm):
             f"{self.n_stacks}, {self.num_features}, eps={self.eps}, momentum={self.momentum}, "
             f"affine={self.affine}, track_running_stats={self.track_running_stats}"
         )
+
+
+@functools.cache
+def _guard_against_sync_batch_norm() -> None:
+    nn.modules.module.register_module_module_registration_hook(_keep_stacked_norm)
+
+
+def _keep_stacked_norm(parent: nn.Module, name: str, new: nn.Module | None) -> Any:
+    """Refuse the `SyncBatchNorm` that `convert_sync_batchnorm` makes of a stacked norm.
+
+    It would hold tensors with a stack axis, and take the stacks for its channels.
+    """
+    if not isinstance(new, nn.SyncBatchNorm):
+        return None
+    old = getattr(parent, name, None)
+    if not isinstance(old, StackedBatchNorm1d) or new.num_features != old.num_features:
+        return None
+    warnings.warn(
+        f"{name} (StackedBatchNorm1d) stays as it is, because SyncBatchNorm has no stacked form: "
+        "each process normalises by its own batch. To share statistics, keep the models separate",
+        stacklevel=4,
+    )
+    return old

@@ -1,0 +1,73 @@
+"""Deep copies of a model in which some objects are replaced."""
+
+import collections
+import copy
+import functools
+import types
+import weakref
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .references import Named, is_a, parts, reachable, replace
+
+Model = TypeVar("Model", bound=nn.Module)
+_CARRIERS = (
+    dict,
+    list,
+    tuple,
+    set,
+    frozenset,
+    collections.deque,
+    functools.partial,
+    types.MethodType,
+    types.FunctionType,
+    types.CellType,
+)
+
+
+def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
+    """A deep copy, in which each object whose id is listed gives way to its replacement.
+
+    `copy.deepcopy` shares functions and weak references, through which the copy would run the
+    original's layers. Here they lead to the copy's own.
+    """
+    memo = dict(replacements)
+    owned = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
+
+    def leads_into_the_model(value: Any) -> bool:
+        return any(id(part) in owned for _, part in reachable([("", value)], _carried))
+
+    def copied(value: Any) -> Any:
+        return copy.deepcopy(value, memo) if leads_into_the_model(value) else value
+
+    def not_replaced(path: str, value: Any) -> list[Named]:
+        return [] if id(value) in memo else parts(path, value)
+
+    held = [value for _, value in reachable([("", model)], not_replaced)]
+    for method in (value for value in held if type(value) is types.MethodType):
+        if id(method.__self__) in replacements:  # the replacement has another class
+            memo[id(method)] = getattr(memo[id(method.__self__)], method.__name__, method)
+    # A closure may hold the model itself, so the new cells stay empty until that has been copied.
+    functions = [f for f in held if type(f) is types.FunctionType and leads_into_the_model(f)]
+    cells = [c for f in functions for c in f.__closure__ or () if leads_into_the_model(c)]
+    memo |= {id(cell): types.CellType() for cell in cells}
+    for old in functions:
+        closure = tuple(memo.get(id(cell), cell) for cell in old.__closure__ or ())
+        memo[id(old)] = types.FunctionType(old.__code__, old.__globals__, closure=closure)
+
+    result = copy.deepcopy(model, memo)
+    for cell in cells:
+        memo[id(cell)].cell_contents = copied(cell.cell_contents)
+    for old in functions:
+        new = memo[id(old)]
+        new.__defaults__, new.__kwdefaults__ = copied(old.__defaults__), copied(old.__kwdefaults__)
+        vars(new).update(vars(old))
+    weak = [value for value in held if type(value) is weakref.ref and id(value()) in owned]
+    copies = [new for key, new in memo.items() if key not in replacements and key != id(memo)]
+    replace(copies, {id(old): weakref.ref(copied(old())) for old in weak})
+    return result
+
+
+def _carried(path: str, value: Any) -> list[Named]:
+    return parts(path, value) if is_a(value, _CARRIERS) else []

@@ -1,0 +1,101 @@
+"""Runs a check on real tensors in spite of `torch.compile`, through private parts of Dynamo.
+
+tests/test_wrapper_check.py covers each.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_R = TypeVar("_R")
+
+
+class _ForcedEager:
+    """Torch's stance is global, so the first thread to come sets it and the last puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, contextlib.ExitStack()
+
+    def run(self, function: Callable[[], _R]) -> _R:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+        try:
+            return function()
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._stance.close()
+
+
+_forced_eager = _ForcedEager()
+
+
+def eagerly(function: Callable[[], _R]) -> _R:
+    """Call `function` with no compiler at work, even in the modules that the user has compiled."""
+    if "torch._dynamo" not in sys.modules:
+        return function()
+    return torch.compiler.disable(_forced_eager.run)(function)
+
+
+def while_compiling(function: Callable[..., str | None], *arguments: Any) -> str | None:
+    """Under Dynamo, call `function` once, as the code is traced. It adds no operation and no guard.
+
+    It gets real arguments. A tensor that the traced code computes has no values yet, and is made
+    up. For an argument that cannot be had at all, it gets `UNAVAILABLE`.
+    """
+    from torch._dynamo.comptime import comptime
+
+    result = None
+    comptime(_call_while_compiling)
+    return result
+
+
+UNAVAILABLE: Any = object()
+
+
+def _call_while_compiling(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame = {"L": tracer.output.root_tx.f_locals, "G": tracer.output.root_tx.f_globals}
+
+    def real(variable: Any) -> Any:
+        variable = variable.realize() if variable.source is None else variable
+        if variable.source is not None:
+            return eval(variable.source.name, frame)  # a source is an expression in L and G
+        kind = variable.python_type()
+        if kind is dict:
+            return {key: real(item) for key, item in variable.keys_as_python_constant().items()}
+        if issubclass(kind, (list, tuple)):
+            return getattr(kind, "_make", kind)(map(real, variable.items))
+        if variable.is_python_constant():
+            return variable.as_python_constant()
+        return _made_up(variable.as_proxy().node.meta["example_value"])
+
+    def real_or_unavailable(variable: Any) -> Any:
+        try:
+            return real(variable)
+        except Exception:
+            return UNAVAILABLE
+
+    variables = tracer.symbolic_locals
+    result = real(variables["function"])(*map(real_or_unavailable, variables["arguments"].items))
+    variables["result"] = ConstantVariable.create(result)
+
+
+def _made_up(fake: Any) -> Any:
+    """Ones are valid as indices, masks and lengths, and so are floats between 0 and 1."""
+    if not isinstance(fake, Tensor):
+        return fake.node.hint if hasattr(fake, "node") else fake
+    values = torch.ones([*map(_made_up, fake.shape)], dtype=fake.dtype, device=fake.device)
+    if values.is_floating_point():
+        values.uniform_(0.1, 0.9, generator=torch.Generator(fake.device))
+    return values.requires_grad_(fake.requires_grad)
