@@ -133,6 +133,17 @@ def test_a_sound_forward_hears_nothing_and_the_check_leaves_no_trace(device, nam
     assert_close(together(x.clone()[:, None]), torch.stack([m(x.clone()) for m in models], 1))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_rounding_that_a_norm_magnifies_is_no_fault(dtype):
+    def build():
+        return nn.Sequential(*(m for _ in range(2) for m in (nn.Linear(3, 3), nn.BatchNorm1d(3))))
+
+    for rows in range(2, 9):
+        stack(
+            [build().to(dtype) for _ in range(3)], example_inputs=torch.ones(rows, 3, dtype=dtype)
+        )
+
+
 @dataclasses.dataclass
 class Config:
     dropout: float

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -100,6 +101,9 @@ MAY_BE_MEANT = {
     "a mean over the batch": lambda m, x: m.b(m.a(x) - m.a(x).mean(0)),
     "pairs of rows": lambda m, x: m.a(x) @ m.b(x).T,
     "reordered afterwards": lambda m, x: m.a(x).roll(1, 0),
+    "reordered beforehand": lambda m, x: m.a(x.flip(0)),
+    "two inputs, returned as one": lambda m, x: m.a(torch.cat([x, 2 * x])),
+    "everyone's bias": lambda m, x: m.a(x) + m.a.bias.mean(0),
     "two inputs under a loss": lambda m, x: _siamese(m, x).square().mean(),
 }
 
@@ -143,6 +147,9 @@ SOUND = {
     "a gradient inside": _with_a_gradient,
     "checkpoint": lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=False)),
     "the weight's dtype": lambda m, x: m.a(x.to(m.b.weight.dtype)),
+    "mixup under a loss": lambda m, x: m.a((x + x.flip(0)) / 2).sum(),
+    "vmap": lambda m, x: torch.vmap(lambda row: row + m.gate)(m.a(x)),
+    "a gradient by a parameter": lambda m, x: m.a(x) + torch.autograd.grad(m.gate.sum(), m.gate)[0],
     "classes": lambda m, x: m.a(x).argmax(-1),
 }
 
@@ -228,6 +235,14 @@ def test_a_model_with_state_sees_one_call():
     assert_close(core.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert (core.history, cache.seen, core.meter.count, core.meter.totals[0]) == ([1], [1], 1, 1)
     assert_close(outputs, [twin.layer(x)])
+
+
+def test_the_buffers_of_a_scripted_module():
+    core = nn.Sequential(linstack.BatchLinear(3, 3, 2), torch.jit.script(nn.BatchNorm1d(3)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the check cannot tell that this is batch norm
+        BatchEnsemble(core, 2)(torch.randn(4, 3))
+    assert core[1].num_batches_tracked == 1
 
 
 def test_a_pending_backward_pass_survives_the_check_of_another_form():

@@ -1,4 +1,4 @@
-"""Every use of a private part of torch. tests/test_torch_internals.py covers each.
+"""The private parts of torch that a call needs. tests/test_torch_internals.py covers each.
 
 On a torch that lacks one of them, everything runs in torch's own operators.
 """

@@ -34,10 +34,10 @@ def separating_sets(count: int) -> list[list[int]]:
 
 
 def noise(shape: torch.Size, like: Tensor, seed: int = 0) -> Tensor:
-    """Values of either sign and of a size from 0.5 to 1, which take nothing from torch's stream."""
-    generator = torch.Generator("cpu").manual_seed(seed)
-    values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") - 0.5
-    return (values + 0.5 * values.sign()).to(like.device, like.dtype)
+    """Irregular values of either sign and of a size from 0.5 to 1. No generator is involved."""
+    positions = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")
+    values = (positions.add_(seed * math.e).sin_().mul_(1e6) % 1 - 0.5).view(shape)
+    return (values + 0.5 * values.sign()).to(like.dtype).to(like.device)
 
 
 def away_from_zero(values: Tensor, shape: torch.Size, seed: int = 0) -> Tensor:

@@ -122,21 +122,21 @@ class _Check:
                 f"-2: {error}\n{COUNT_FROM_THE_END}"
             ) from error
         _check_shared_buffers(trial.stacked, after)
-        self._member_dims = []
-        for position, (output, *parts) in enumerate(zip(found, *expected, strict=True)):
-            # The members come last where a forward ends by dropping the features.
-            stacks = {
-                dim: torch.stack(parts, dim) for dim in ([-2, -1] if parts[0].dim() else [-1])
-            }
-            dims = [dim for dim, stack in stacks.items() if stack.shape == output.shape]
-            dims = [dim for dim in dims if is_random or _is_close(output, stacks[dim])]
+        self._member_dims = _member_dims(found, expected, _is_alike if is_random else _is_close)
+        if not all(self._member_dims):
+            # A norm of nearly equal values magnifies rounding, which is no fault of the stack.
+            with contextlib.suppress(Exception):
+                exact = trial.in_float64()
+                outputs = exact.run(self._training)[0], self._alone(exact)
+                self._member_dims = _member_dims(*outputs, _is_close_in_float64)
+        for position, dims in enumerate(self._member_dims):
             if not dims:
                 raise ValueError(
-                    f"output {position} of the stacked {self._name}, of shape {tuple(output.shape)}"
-                    f", is not that of the {len(parts)} models, each of shape "
-                    f"{tuple(parts[0].shape)}. {COUNT_FROM_THE_END}, and not reduce over them all"
+                    f"output {position} of the stacked {self._name}, of shape "
+                    f"{tuple(found[position].shape)}, is not that of the {self._count} models, "
+                    f"each of shape {tuple(expected[0][position].shape)}. {COUNT_FROM_THE_END}, "
+                    "and not reduce over them all"
                 )
-            self._member_dims.append(dims)
 
     def _check_independence(self, usual: Trial, other: Trial) -> None:
         """This reaches what a comparison cannot: gradients, and a forward's own dropout."""
@@ -190,6 +190,17 @@ class _Check:
         return not all(any(agree(a, b, dim) for dim in dims) for a, b, dims in outputs)
 
 
+def _member_dims(
+    found: list[Tensor], expected: list[list[Tensor]], agree: Callable[[Tensor, Tensor], bool]
+) -> list[list[int]]:
+    """For each output, the dimensions along which it holds those of the models."""
+    # The members come last where a forward ends by dropping the features.
+    return [
+        [dim for dim in ([-2, -1] if parts[0].dim() else [-1]) if agree(y, torch.stack(parts, dim))]
+        for y, *parts in zip(found, *expected, strict=True)
+    ]
+
+
 def _gradients(stacked: nn.Module, outputs: list[Tensor]) -> dict[str, Tensor]:
     """Of a weighted sum of the outputs. A model that cannot be differentiated has none."""
     terms = [(y * noise(y.shape, y)).real.sum() for y in outputs if y.requires_grad]
@@ -208,6 +219,14 @@ def _check_shared_buffers(before: nn.Module, after: nn.Module) -> None:
                 f"cannot stack {name}: forward changes it, and the members would share it. Keep "
                 "running statistics in an nn.BatchNorm1d, or update them outside the stacked model"
             )
+
+
+def _is_alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape
+
+
+def _is_close_in_float64(a: Tensor, b: Tensor) -> bool:
+    return _is_alike(a, b) and torch.allclose(a.double(), b.double(), 1e-5, 1e-6, equal_nan=True)
 
 
 def _is_equal(a: Tensor, b: Tensor) -> bool:

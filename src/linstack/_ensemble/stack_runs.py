@@ -54,6 +54,11 @@ class Trial(NamedTuple):
     def on_cpu(self) -> "Trial":
         return Trial(copy.deepcopy(self.stacked).cpu(), map_inputs(Tensor.cpu, self.inputs))
 
+    def in_float64(self) -> "Trial":
+        stacked, inputs = self.on_cpu()
+        inputs = map_inputs(lambda x: x.double() if x.is_floating_point() else x, inputs)
+        return Trial(stacked.double(), inputs)
+
     def run(self, training: bool) -> tuple[list[Tensor], nn.Module]:
         """The outputs, and the copy of the model that made them."""
         stacked = copy.deepcopy(self.stacked)

@@ -49,7 +49,8 @@ def state_of(model: nn.Module) -> Iterator[Named]:
             inside_an_object.update(id(part) for _, part in found)
         return found
 
-    return reachable([("", model)], parts_of)
+    # A scripted module keeps its buffers where only torch finds them.
+    return reachable([("", model), *model.named_buffers()], parts_of)
 
 
 def _is_the_users(value: Any) -> bool:

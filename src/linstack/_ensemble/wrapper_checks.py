@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from .._checks import label
 from .._layers.rank_one import RankOneLayer
-from .._rows import members_of_rows
 from .perturbation import is_unchanged, separating_sets
-from .wrapper_passes import Call, Change, LayerInput, Passes, Record
+from .wrapper_passes import Call, Change, LayerInput, Passes, Record, rows_of
 
 _CURE = (
     "The members are blocks of dim 0, so keep the batch there and in its order: call a layer once "
@@ -116,14 +115,28 @@ class _Check:
                     is_certain=True,
                 )
         leaks = self._leaks(Change(of_parameters=True))
-        # Rows that meet before the first member, as in mixup, mix data and not members.
-        if not leaks and (self._has_rows or not moved):
+        # Rows that are blended before the first member, as in mixup, mix data and not members.
+        if not leaks and not self._loses_own_rows(alone, moved):
             return None
         return Finding(
             f"{model} lets rows of the batch act on each other, or reorders them, which mixes the "
             f"members. It shows in {self._listed(leaks or moved, most=3)}. If that is not meant, "
             f"compute across rows outside the model, for each member's block. {_CURE}"
         )
+
+    def _loses_own_rows(self, alone: Record, places: set[nn.Module | int]) -> bool:
+        """Whether one of these layers gives a member a row that owes nothing to its block."""
+        layers = [place for place in places if not isinstance(place, int)]
+        for members in separating_sets(self._members) if layers else ():
+            changed = self._passes.run(self._call, Change(members, of_rows=True, as_one_model=True))
+            for layer in layers:
+                for x, other in zip(
+                    alone.inputs[layer], changed.inputs.get(layer, ()), strict=False
+                ):
+                    own = ~self._others(len(x.digest), members, x.digest.device)
+                    if x.shape == other.shape and (x.digest == other.digest).all(1)[own].any():
+                        return True
+        return False
 
     def _mixing_in_a_ragged_batch(self) -> Finding:
         rows, members = self._call.rows, self._members
@@ -196,8 +209,7 @@ class _Check:
         return is_unchanged(other.movedim(dim, 0)[kept], usual.movedim(dim, 0)[kept])
 
     def _others(self, rows: int, changed: Collection[int], device: torch.device) -> Tensor:
-        owners = members_of_rows(rows, self._members, device)
-        return ~torch.isin(owners, owners.new_tensor(changed))
+        return ~rows_of(rows, self._members, changed, device)
 
     def _listed(self, places: Collection[nn.Module | int], most: int | None = None) -> str:
         found = [

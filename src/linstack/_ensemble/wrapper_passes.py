@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from .._layers.rank_one import observed_by
+from .._layers.rank_one import RankOneLayer, observed, observed_by
 from .._rows import members_of_rows
 from .bypass import ABOUT_A_TENSOR
 from .containers import map_tensors, tensors_in
@@ -29,6 +29,7 @@ _ALSO_ABOUT_A_TENSOR = {
     "stride",
     "is_floating_point",
     "requires_grad_",
+    "grad",
 }
 
 
@@ -65,6 +66,9 @@ class Change(NamedTuple):
     as_one_model: bool = False  # every row goes through member 0
     only_in: nn.Module | None = None  # the one layer whose parameters change
 
+    def members_changed_in(self, layer: nn.Module) -> Collection[int]:
+        return self.members if self.of_parameters and self.only_in in (None, layer) else ()
+
 
 class LayerInput(NamedTuple):
     shape: tuple[int, ...]
@@ -87,15 +91,14 @@ class Passes:
     def __init__(self, model: nn.Module, members: int) -> None:
         self._model, self._members = model, members
         self._snapshot = Snapshot(model)
-        self._is_faint = functools.cache(_is_faint)
+        self._parameters = _Parameters(model)
 
     def run(self, call: Call, change: Change) -> Record:
         record = Record()
         if change.of_rows:
-            owners = members_of_rows(call.rows, self._members, call.batch[0].device)
-            chosen = torch.isin(owners, owners.new_tensor(change.members))
+            chosen = rows_of(call.rows, self._members, change.members, call.batch[0].device)
             call = call.with_batch(lambda tensor: _with_other_rows(tensor, chosen))
-        observer = _Observer(change, record, self._is_faint)
+        observer = _Observer(change, record, self._parameters)
         with contextlib.ExitStack() as stack:
             stack.callback(self._snapshot.restore)
             stack.enter_context(same_random_numbers([*self._model.parameters(), *call.batch]))
@@ -111,6 +114,12 @@ class Passes:
             dense = [t for t in tensors_in(output) if t.layout is torch.strided and not t.is_nested]
             record.outputs = [tensor.detach().clone() for tensor in dense]
         return record
+
+
+def rows_of(rows: int, count: int, members: Collection[int], device: torch.device) -> Tensor:
+    """Whether each row belongs to one of these members, out of `count`."""
+    owners = members_of_rows(rows, count, device)
+    return torch.isin(owners, owners.new_tensor(members))
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -137,9 +146,9 @@ class _Observer(TorchFunctionMode):
     such as a gate that starts at zero, is replaced by one that hides nothing.
     """
 
-    def __init__(self, change: Change, record: Record, is_faint: Callable[[Tensor], bool]) -> None:
+    def __init__(self, change: Change, record: Record, parameters: "_Parameters") -> None:
         super().__init__()
-        self._change, self._record, self._is_faint = change, record, is_faint
+        self._change, self._record, self._parameters = change, record, parameters
         self._layers_of_weights: dict[Tensor, nn.Module] = {}
 
     def call(self, layer: Any, forward: Callable[..., Tensor], x: Tensor, member: Any) -> Tensor:
@@ -151,8 +160,7 @@ class _Observer(TorchFunctionMode):
         if member is not None or x.is_nested or not (x.numel() and y.numel()):
             return y
         seen.append(_layer_input(x))
-        is_changed = change.of_parameters and change.only_in in (None, layer)
-        return _with_other_bias(y, layer.num_estimators, change.members if is_changed else ())
+        return _with_other_bias(y, layer.num_estimators, change.members_changed_in(layer))
 
     def weight(self, layer: Any) -> Tensor:
         """An object of its own, so that its uses can be told from those of a tied embedding."""
@@ -170,6 +178,8 @@ class _Observer(TorchFunctionMode):
             return args[0].detach().clone().requires_grad_(args[0].requires_grad).clone()
         if _uses_batch_statistics(function, args, kwargs):
             return args[0].asinh()  # the members are meant to share those, so this stands in
+        if function in (Tensor.backward, torch.autograd.backward):
+            return None  # it would leave gradients
         if not _reads_values(function):
             return function(*args, **kwargs)
         only_reads = function in _LARGE_READERS and kwargs.get("max_norm") is None
@@ -181,11 +191,25 @@ class _Observer(TorchFunctionMode):
             return tensor
         if (layer := self._layers_of_weights.get(tensor)) is not None:
             self._record.weights_used.add(layer)
-        values = tensor.detach()
-        if self._is_faint(tensor):
-            values = away_from_zero(values, values.shape)
-        values.requires_grad_(tensor.requires_grad)
+        values: Tensor = tensor
+        if self._parameters.is_faint(tensor):
+            values = tensor + away_from_zero(tensor.detach(), tensor.shape)
+        # The model may use the members' bias outside its layer too.
+        layer = self._parameters.layers.get(tensor) if observed.by is self else None
+        if layer is not None and (changed := self._change.members_changed_in(layer)):
+            values = values + rows_of(len(tensor), len(tensor), changed, tensor.device)[:, None]
         return values if only_reads else values.clone()
+
+
+class _Parameters:
+    """What all the passes need to know about a model's parameters."""
+
+    def __init__(self, model: nn.Module) -> None:
+        layers = [module for module in model.modules() if isinstance(module, RankOneLayer)]
+        self.layers: dict[Tensor, nn.Module] = {
+            layer.bias: layer for layer in layers if layer.bias is not None
+        }
+        self.is_faint = functools.cache(_is_faint)
 
 
 def _is_faint(parameter: Tensor) -> bool:
@@ -216,8 +240,7 @@ def _layer_input(x: Tensor) -> LayerInput:
 
 def _with_other_bias(y: Tensor, count: int, changed: Collection[int]) -> Tensor:
     """Each member gets an offset, so that zeros hide none. The changed get its opposite."""
-    owners = members_of_rows(len(y), count, y.device)
-    signs = 1 - 2 * torch.isin(owners, owners.new_tensor(changed))
+    signs = 1 - 2 * rows_of(len(y), count, changed, y.device)
     offsets = y.detach().abs().add_(0.2)
     offsets.mul_(0.5 * noise(y.shape[1:], offsets))
     return y + offsets.mul_(signs.view(-1, *[1] * (y.dim() - 1)))
