@@ -26,3 +26,13 @@ class Masked(nn.Module):
 
     def forward(self, x, mask=None):
         return self.layers(x if mask is None else x * mask)
+
+
+class WritesToItsInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        x += self.gate.bias.tanh()
+        return self.head(x)
