@@ -13,11 +13,12 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import ModuleType
+from unittest import mock
 
 import torch
 
 from linstack._backends import cpu
+from linstack._core.selection import plan_for
 
 from . import timing
 from .candidate import OURS, Candidate
@@ -29,19 +30,20 @@ _FLAGS = ["-std=c++17", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-fP
 
 @dataclasses.dataclass
 class _OnBuild(Candidate):
-    native: ModuleType | None = None
+    extension: cpu.Extension | None = None
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        cpu.attach(self.native, cpu.INSTRUCTION_SET)
-        yield
+        with mock.patch.object(cpu, "EXTENSION", self.extension):
+            plan_for.cache_clear()
+            yield
 
 
-def _built(compiler: str, library: Path) -> ModuleType:
+def _built(compiler: str, library: Path) -> cpu.Extension:
     headers = "-I" + sysconfig.get_path("include")
     subprocess.run([*shlex.split(compiler), *_FLAGS, headers, *_SOURCES, "-o", library], check=True)
     spec = importlib.util.spec_from_file_location(f"{library.stem}._native", library)
-    return importlib.util.module_from_spec(spec)
+    return cpu.Extension(importlib.util.module_from_spec(spec), cpu.runs_on())
 
 
 def main() -> None:
@@ -61,7 +63,7 @@ def main() -> None:
         for shape in (shape for shape in table.shapes if math.prod(shape[:5]) < 3e9):
             case = table.build(shape, like)
             ours = vars(case.candidate(OURS))
-            candidates = {name: _OnBuild(**ours, native=build) for name, build in builds.items()}
+            candidates = {name: _OnBuild(**ours, extension=build) for name, build in builds.items()}
             for name, candidate in candidates.items():
                 timing.check(name, candidate, case)
             for mode, rows in times.items():

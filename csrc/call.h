@@ -1,4 +1,4 @@
-// Reads the operands of a primitive. Its first two arguments, the groups and x, fix their shapes.
+// Reads a Spec and its Operands, which src/linstack/_op/spec.py documents.
 #pragma once
 
 #include <numeric>
@@ -9,80 +9,94 @@
 
 namespace linstack {
 
+enum class Fold { kNone, kSum, kLogsumexp };
+
+struct Gradients {
+  const Tensor x, weight, r, s, bias;
+
+  explicit Gradients(PyObject* gradients)
+      : x("the gradient of x", LINSTACK_ATTRIBUTE(gradients, x).get()),
+        weight("the gradient of weight", LINSTACK_ATTRIBUTE(gradients, weight).get()),
+        r("the gradient of r", LINSTACK_ATTRIBUTE(gradients, r).get()),
+        s("the gradient of s", LINSTACK_ATTRIBUTE(gradients, s).get()),
+        bias("the gradient of bias", LINSTACK_ATTRIBUTE(gradients, bias).get()) {}
+};
+
+// The constructor needs the GIL, and nothing else does.
 class Call {
  public:
-  Grouping grouping{};
-  const Tensor x;
+  const Tensor x_tensor;
+  Fold fold;
+  Grouping grouping;
+  Index inputs, outputs;
+  Rows x;
+  Weights weights;
+  const float *r, *s, *bias;
 
-  explicit Call(PyObject* const* args) : x("x", args[1]) {
-    const Index groups = to_index(PyTuple_GetItem(args[0], 0));
-    const Index run = to_index(PyTuple_GetItem(args[0], 1));
-    PyObject* index = PyTuple_GetItem(args[0], 2);
-    if (!index) throw PythonError{};
-    if (!x) x.fail("be a tensor, got None");
-    if (groups < 1) throw std::runtime_error("expected groups, got " + std::to_string(groups));
-    const Index rows = x.sizes[0];
-    if (x.rank == 3 && static_cast<double>(rows) * groups > kMostElements)
-      x.fail("make at most 2^48 rows, got " + std::to_string(rows) + " in each of " +
-             std::to_string(groups) + " groups");
-    grouping = x.rank == 3 ? Grouping{groups, rows, rows * groups, nullptr, nullptr}
-                           : Grouping{groups, run, rows, nullptr, nullptr};
-    if (index != Py_None) {
-      sort_rows(Tensor("index", index, torch_names.int64));
-    } else if (grouping.total > 2 * groups * grouping.run) {
-      x.fail("have at most " + std::to_string(2 * groups * run) + " rows, got " +
-             std::to_string(rows));
-    }
+  Call(PyObject* spec, PyObject* operands) : x_tensor("x", LINSTACK_ATTRIBUTE(operands, x).get()) {
+    read_fold(LINSTACK_ATTRIBUTE(spec, epilogue).get());
+    read_grouping(spec, LINSTACK_ATTRIBUTE(operands, routing).get());
+    read_weights(Tensor("weight", LINSTACK_ATTRIBUTE(operands, weight).get()));
+    x = rows_of(x_tensor, inputs);
+    r = vectors_of(Tensor("r", LINSTACK_ATTRIBUTE(operands, r).get()), inputs);
+    s = vectors_of(Tensor("s", LINSTACK_ATTRIBUTE(operands, s).get()), outputs);
+    bias = vectors_of(Tensor("bias", LINSTACK_ATTRIBUTE(operands, bias).get()), outputs);
   }
 
-  // A tensor with the rows of x.
+  bool is_stacked() const { return x_tensor.rank == 3; }
+
+  // A tensor that has the rows of x.
   Rows rows_of(const Tensor& tensor, Index columns) const {
     if (!tensor) return {};
     float* data = static_cast<float*>(tensor.data);
     const Index* strides = tensor.strides;
-    if (x.rank != 3) {
-      tensor.expect_shape({x.sizes[0], columns});
+    if (!is_stacked()) {
+      tensor.expect_shape({x_tensor.sizes[0], columns});
       return {data, grouping.run * strides[0], strides[0], columns > 1 ? strides[1] : 1};
     }
     const bool shared = tensor.sizes[1] == 1;
-    tensor.expect_shape({x.sizes[0], shared ? 1 : grouping.groups, columns});
+    tensor.expect_shape({x_tensor.sizes[0], shared ? 1 : grouping.groups, columns});
     return {data, shared ? 0 : strides[1], strides[0], columns > 1 ? strides[2] : 1};
   }
 
-  // The weight's last two sizes are returned in `outputs` and `inputs`.
-  Weights weights_of(const Tensor& weight, Index& outputs, Index& inputs) const {
-    const int last = std::max(weight.rank, 2) - 1;
-    outputs = weight.sizes[last - 1];
-    inputs = weight.sizes[last];
-    const bool shared = weight.rank != 3;
-    shared ? weight.expect_shape({outputs, inputs})
-           : weight.expect_shape({grouping.groups, outputs, inputs});
-    return {static_cast<float*>(weight.data), shared ? 0 : weight.strides[0],
-            weight.strides[last - 1], weight.strides[last], shared};
-  }
-
-  // A row for each group, contiguous. It is small enough to copy in the rare case that it is not.
-  const float* vectors_of(const Tensor& tensor, Index width) {
-    if (!tensor || tensor.is_dense()) return tensor.dense({grouping.groups, width});
-    tensor.expect_shape({grouping.groups, width});
-    const float* source = static_cast<const float*>(tensor.data);
-    float* copy = copies_.emplace_back(tensor.count()).data();
-    for (Index at = 0; at < tensor.count(); ++at)
-      copy[at] = source[at / width * tensor.strides[0] + at % width * tensor.strides[1]];
-    return copy;
-  }
-
-  float* weight_grad_of(const Tensor& grad, const Weights& weights, Index outputs,
-                        Index inputs) const {
-    return weights.shared ? grad.dense({outputs, inputs})
-                          : grad.dense({grouping.groups, outputs, inputs});
+  // A contiguous matrix of this size for each of the weights.
+  float* matrices_of(const Tensor& tensor, Index rows, Index columns) const {
+    return weights.shared ? tensor.dense({rows, columns})
+                          : tensor.dense({grouping.groups, rows, columns});
   }
 
  private:
+  void read_fold(PyObject* epilogue) {
+    const Owned name = LINSTACK_ATTRIBUTE(epilogue, fold);
+    const auto is = [&](const char* text) {
+      return PyUnicode_Check(name.get()) && PyUnicode_CompareWithASCIIString(name.get(), text) == 0;
+    };
+    fold = is("sum") ? Fold::kSum : is("logsumexp") ? Fold::kLogsumexp : Fold::kNone;
+  }
+
+  void read_grouping(PyObject* spec, PyObject* routing) {
+    const Index groups = to_index(LINSTACK_ATTRIBUTE(spec, groups).get());
+    const Index run = to_index(LINSTACK_ATTRIBUTE(spec, run).get());
+    if (!x_tensor) x_tensor.fail("be a tensor, got None");
+    if (groups < 1) throw std::runtime_error("expected groups, got " + std::to_string(groups));
+    const Index rows = x_tensor.sizes[0];
+    if (is_stacked() && static_cast<double>(rows) * groups > kMostElements)
+      x_tensor.fail("make at most 2^48 rows, got " + std::to_string(rows) + " in each of " +
+                    std::to_string(groups) + " groups");
+    grouping = is_stacked() ? Grouping{groups, rows, rows * groups, nullptr, nullptr}
+                            : Grouping{groups, run, rows, nullptr, nullptr};
+    if (routing != Py_None) {
+      sort_rows(Tensor("index", LINSTACK_ATTRIBUTE(routing, index).get(), dlpack::kInt64));
+    } else if (grouping.total > 2 * groups * grouping.run) {
+      x_tensor.fail("have at most " + std::to_string(2 * groups * run) + " rows, got " +
+                    std::to_string(rows));
+    }
+  }
+
   // A stable counting sort of the rows by their group.
   void sort_rows(const Tensor& index) {
-    const Index rows = x.sizes[0], groups = grouping.groups;
-    x.expect_shape({rows, x.sizes[1]});
+    const Index rows = x_tensor.sizes[0], groups = grouping.groups;
+    x_tensor.expect_shape({rows, x_tensor.sizes[1]});
     index.expect_shape({rows});
     const auto* values = static_cast<const Index*>(index.data);
     starts_.assign(groups + 2, 0);
@@ -98,6 +112,29 @@ class Call {
       order_[starts_[values[row * index.strides[0]] + 1]++] = row;
     grouping.order = order_.data();
     grouping.starts = starts_.data();
+  }
+
+  void read_weights(const Tensor& weight) {
+    const int last = std::max(weight.rank, 2) - 1;
+    outputs = weight.sizes[last - 1];
+    inputs = weight.sizes[last];
+    const bool shared = weight.rank != 3;
+    shared ? weight.expect_shape({outputs, inputs})
+           : weight.expect_shape({grouping.groups, outputs, inputs});
+    weights = {static_cast<float*>(weight.data), shared ? 0 : weight.strides[0],
+               weight.strides[last - 1], weight.strides[last], shared};
+  }
+
+  // A contiguous row for each group. These are small and seldom strided, so then we copy them.
+  const float* vectors_of(const Tensor& tensor, Index width) {
+    if (!tensor || tensor.is_dense()) return tensor.dense({grouping.groups, width});
+    tensor.expect_shape({grouping.groups, width});
+    const float* source = static_cast<const float*>(tensor.data);
+    float* copy = copies_.emplace_back(tensor.count()).data();
+    for (Index group = 0; group < grouping.groups; ++group)
+      for (Index at = 0; at < width; ++at)
+        copy[group * width + at] = source[group * tensor.strides[0] + at * tensor.strides[1]];
+    return copy;
   }
 
   std::vector<Index> order_, starts_;

@@ -76,8 +76,8 @@ struct Weights {
 
 // z[g] = (x[g] * input_scale[g]) @ weights[g].T
 // y[g] = z[g] * output_scale[g] + bias[g]
-// folded[g] = the sum over the group's rows of z[g] * against[g]
-// The scales, the bias and `folded` are contiguous, a row for each group. Whatever is null is
+// column_sums[g] = the sum over the group's rows of z[g] * against[g]
+// The scales, the bias and `column_sums` are contiguous, a row for each group. Whatever is null is
 // left out.
 struct Product {
   Grouping grouping;
@@ -85,7 +85,7 @@ struct Product {
   Rows x, y, against;
   Weights weights;
   const float *input_scale, *output_scale, *bias;
-  float* folded;
+  float* column_sums;
   bool summed;  // all groups add into the same rows of y
   bool adds;    // y already holds a partial sum
   // If set, the method follows from this count and not from the task, so no cut changes a bit.

@@ -67,7 +67,7 @@ void run(const Kernels& kernels, const Product& job) {
   };
   // Tasks never add into the same memory here: the axes that are summed stay whole.
   const Grid grid = plan(whole(job, {1, 12, kernels.tile_columns, 1}),
-                         {!job.summed, !job.folded, true, false}, cost);
+                         {!job.summed, !job.column_sums, true, false}, cost);
   run_tasks(grid.tasks(), grid.threads, [&](Index task, void* scratch) {
     kernels.product(job, grid.task_at(grid.position(task)), scratch);
   });

@@ -1,4 +1,4 @@
-// Reads torch tensors through their Python attributes, so that nothing links against libtorch.
+// Reads torch tensors through DLPack's C interface, so that nothing links against libtorch.
 // The Python side has already checked the user's call. The checks here are the last line of
 // defence, for example against a parameter that was swapped between forward and backward.
 #pragma once
@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "dlpack.h"
 #include "problem.h"
 
 namespace linstack {
@@ -17,7 +18,8 @@ namespace linstack {
 // Only an expanded tensor can have more. Below this, no index or estimate overflows.
 constexpr double kMostElements = Index{1} << 48;
 
-struct PythonError {};  // the exception is already set
+// Thrown when Python's own exception is already set.
+struct PythonError {};
 
 struct Release {
   void operator()(PyObject* object) const { Py_DECREF(object); }
@@ -29,12 +31,14 @@ inline Owned owned(PyObject* object) {
   return Owned(object);
 }
 
-inline Owned call(PyObject* object, PyObject* method) {
-  return owned(PyObject_CallMethodObjArgs(object, method, nullptr));
-}
+// The attribute of a name that is made once, at its first use.
+#define LINSTACK_ATTRIBUTE(object, name)                                               \
+  owned(PyObject_GetAttr(object, [] {                                                  \
+    static PyObject* const interned = owned(PyUnicode_InternFromString(#name)).release(); \
+    return interned;                                                                   \
+  }()))
 
 inline Index to_index(PyObject* number) {
-  if (!number) throw PythonError{};
   const Index value = PyLong_AsLongLong(number);
   if (value == -1 && PyErr_Occurred()) throw PythonError{};
   return value;
@@ -47,52 +51,47 @@ inline std::string describe(const Index* sizes, std::size_t rank) {
   return text + ")";
 }
 
-// Interned once, when the module is attached to torch.
-struct TorchNames {
-  PyObject *dtype, *is_cpu, *shape, *stride, *data_ptr, *storage_offset;
-  PyObject *float32, *int64;
-};
-inline TorchNames torch_names{};
+// Set when the module is attached to torch.
+inline const dlpack::Exchange* torch_tensors = nullptr;
 
-// A CPU tensor of rank 1 to 3, or None.
+// A CPU tensor of rank 1 to 3, or None. The caller keeps the Python object alive.
 struct Tensor {
   const char* name;
   void* data = nullptr;
   int rank = 0;
   Index sizes[3] = {}, strides[3] = {};
 
-  Tensor(const char* tensor_name, PyObject* tensor, PyObject* dtype = torch_names.float32)
+  Tensor(const char* tensor_name, PyObject* tensor, dlpack::Type type = dlpack::kFloat32)
       : name(tensor_name) {
     if (tensor == Py_None) return;
-    const TorchNames& names = torch_names;
-    if (owned(PyObject_GetAttr(tensor, names.dtype)).get() != dtype ||
-        owned(PyObject_GetAttr(tensor, names.is_cpu)).get() != Py_True) {
-      PyErr_Format(PyExc_RuntimeError, "expected %s to be %S on cpu, got %S on %S", name, dtype,
-                   owned(PyObject_GetAttr(tensor, names.dtype)).get(),
-                   owned(PyObject_GetAttrString(tensor, "device")).get());
+    dlpack::Tensor view;
+    if (torch_tensors->view(tensor, &view) != 0) throw PythonError{};
+    if (view.type.code != type.code || view.type.bits != type.bits ||
+        view.device_type != dlpack::kCpu) {
+      PyErr_Format(PyExc_RuntimeError, "expected %s to be torch.%s%d on cpu, got %S on %S", name,
+                   type.code == dlpack::kFloat32.code ? "float" : "int", type.bits,
+                   LINSTACK_ATTRIBUTE(tensor, dtype).get(),
+                   LINSTACK_ATTRIBUTE(tensor, device).get());
       throw PythonError{};
     }
-    const Owned shape = owned(PyObject_GetAttr(tensor, names.shape));
-    const Owned stride = call(tensor, names.stride);
-    const Py_ssize_t dims = PyTuple_Size(shape.get());
-    if (dims < 1 || dims > 3) fail("have 1 to 3 dimensions, got " + std::to_string(dims));
-    rank = static_cast<int>(dims);
+    if (view.rank < 1 || view.rank > 3)
+      fail("have 1 to 3 dimensions, got " + std::to_string(view.rank));
+    rank = view.rank;
     double elements = 1;
     for (int dim = 0; dim < rank; ++dim) {
-      sizes[dim] = to_index(PyTuple_GetItem(shape.get(), dim));
-      strides[dim] = to_index(PyTuple_GetItem(stride.get(), dim));
+      sizes[dim] = view.sizes[dim];
+      strides[dim] = view.strides[dim];
       elements *= std::max<Index>(sizes[dim], 1);
     }
     if (elements > kMostElements)
       fail("have at most 2^48 elements, got shape " + describe(sizes, rank));
-    data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).get());
-    if (PyErr_Occurred()) throw PythonError{};
+    const auto address = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
+    data = reinterpret_cast<void*>(address);
     // A tensor whose storage was freed reports its bare offset as its address.
-    const auto address = reinterpret_cast<std::uintptr_t>(data);
     if (address < (std::uintptr_t{1} << 40) && count() > 0) {
-      const Index offset = to_index(call(tensor, names.storage_offset).get());
-      const std::size_t bytes = dtype == names.int64 ? sizeof(Index) : sizeof(float);
-      if (address == 0 || address == offset * bytes) fail("hold data, but its storage is empty");
+      const Owned offset = owned(PyObject_CallNoArgs(LINSTACK_ATTRIBUTE(tensor, storage_offset).get()));
+      if (address == 0 || address == static_cast<std::uintptr_t>(to_index(offset.get())) * type.bits / 8)
+        fail("hold data, but its storage is empty");
     }
   }
 
@@ -102,6 +101,14 @@ struct Tensor {
     Index product = rank > 0;
     for (int dim = 0; dim < rank; ++dim) product *= sizes[dim];
     return product;
+  }
+
+  Tensor transposed() const {
+    Tensor swapped = *this;
+    if (rank < 2) return swapped;
+    std::swap(swapped.sizes[rank - 1], swapped.sizes[rank - 2]);
+    std::swap(swapped.strides[rank - 1], swapped.strides[rank - 2]);
+    return swapped;
   }
 
   [[noreturn]] void fail(const std::string& wish) const {
@@ -120,7 +127,7 @@ struct Tensor {
     return true;
   }
 
-  // The data of a contiguous tensor of this shape; null for None.
+  // The data of a tensor that must be contiguous and have this shape, or null for None.
   float* dense(std::initializer_list<Index> shape) const {
     if (!*this) return nullptr;
     expect_shape(shape);

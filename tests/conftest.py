@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import functools
 import importlib
 import os
@@ -6,6 +7,7 @@ import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import hypothesis
 import pytest
@@ -13,9 +15,10 @@ import torch
 
 import linstack
 from linstack._backends import cpu
+from linstack._op.spec import Spec
 
 from .forms import FORMS, Form
-from .support import ROOT, SANITIZED, Backend, load_extension
+from .support import ROOT, SANITIZED, Backend, load_extension, on_extension
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -33,7 +36,7 @@ if not HAS_CUDA:
 NATIVE = importlib.import_module("linstack._native") if "cpu" in linstack.backends() else None
 if SANITIZED:
     NATIVE = load_extension(SANITIZED / "native.so")
-    cpu.attach(NATIVE, None)
+    cpu.EXTENSION = cpu.Extension(NATIVE)
 PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else [])
 KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
 if "triton" in linstack.backends():
@@ -87,8 +90,7 @@ def _forced(request):
     with contextlib.ExitStack() as stack:
         if name in ("cpu", "portable"):
             build = NATIVE if name == "cpu" else request.getfixturevalue("portable_build")
-            stack.callback(cpu.attach, NATIVE, cpu.INSTRUCTION_SET)
-            cpu.attach(build, variant)
+            stack.enter_context(on_extension(cpu.Extension(build, variant)))
             name = "cpu"
         stack.enter_context(linstack.use_backend(name))
         yield Backend(name, "cuda" if variant == "cuda" else "cpu")
@@ -125,18 +127,27 @@ def device(request):
     return request.param
 
 
+class KernelCall(NamedTuple):
+    name: str  # such as "forward" or "logsumexp backward"
+    spec: Spec
+    last_argument: object
+
+
 @pytest.fixture
-def kernel_calls(monkeypatch):
-    """The name and arguments of each call into the extension."""
-    calls = []
+def kernel_calls(request):
+    """Each call into the extension."""
+    if "backend" in request.fixturenames:  # It chooses the extension that we watch.
+        request.getfixturevalue("backend")
+    calls, watched = [], copy.copy(cpu.EXTENSION)
 
-    def spy(name, primitive, *arguments):
-        calls.append((name, arguments))
-        primitive(*arguments)
+    def spy(name, run, spec, *arguments):
+        calls.append(KernelCall(f"{spec.epilogue.fold or ''} {name}".strip(), spec, arguments[-1]))
+        run(spec, *arguments)
 
-    for name in ("product", "outer_product", "reduce", "reduce_backward"):
-        monkeypatch.setattr(cpu, name, functools.partial(spy, name, getattr(cpu, name)))
-    return calls
+    watched.forward = functools.partial(spy, "forward", watched.forward)
+    watched.backward = functools.partial(spy, "backward", watched.backward)
+    with on_extension(watched):
+        yield calls
 
 
 @pytest.fixture

@@ -9,9 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
+
+from linstack._backends import cpu
+from linstack._backends.kernel_plan import KernelPlan
+from linstack._core.selection import plan_for
 
 ROOT = Path(__file__).parent.parent
 # `make sanitize` names the folder of its builds of the extension.
@@ -177,6 +182,17 @@ def load_extension(path):
     return importlib.util.module_from_spec(spec)
 
 
+@contextlib.contextmanager
+def on_extension(extension):
+    """Put another build, or another instruction set, behind the "cpu" backend."""
+    with mock.patch.object(cpu, "EXTENSION", extension):
+        plan_for.cache_clear()
+        try:
+            yield
+        finally:
+            plan_for.cache_clear()
+
+
 def run_python(*arguments, **options):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -204,10 +220,15 @@ def peak_bytes(step, device):
     return torch.tensor(changes).cumsum(0).max().item()
 
 
-def ran_on_a_kernel(y, kind=""):
-    """Whether the graph of `y` has one of linstack's autograd nodes."""
+def plans_behind(y):
+    """The plan of each of linstack's nodes in the autograd graph of `y`."""
     seen, nodes = set(), {y.grad_fn}
     while nodes:
         seen |= nodes
         nodes = {child for node in nodes for child, _ in node.next_functions if child} - seen
-    return any(f"Kernel{kind}" in node.name() for node in seen)
+    return [node.plan for node in seen if hasattr(node, "plan")]
+
+
+def ran_on_a_kernel(y, folds=False):
+    plans = [plan for plan in plans_behind(y) if isinstance(plan, KernelPlan)]
+    return any(plan.spec.epilogue.fold or not folds for plan in plans)

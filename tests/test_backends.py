@@ -15,7 +15,7 @@ from .support import run_python
 
 
 def test_the_extension_is_loaded():
-    assert linstack.backends().get("cpu") in ("avx512", "avx2", "neon"), cpu.WHY_UNUSABLE
+    assert linstack.backends().get("cpu") in ("avx512", "avx2", "neon"), cpu.absence()
 
 
 @pytest.mark.parametrize("name", ["auto", "cpu", "aten", "reference"])
@@ -26,8 +26,8 @@ def test_backward_uses_the_backend_of_its_forward(kernel_calls, name, reduce):
     native = name in ("auto", "cpu")
     with linstack.use_backend("aten" if native else "cpu"):
         y.sum().backward()
-    expected = ["reduce", "reduce_backward"] if reduce else ["product", "outer_product"]
-    assert [name for name, _ in kernel_calls] == (expected if native else [])
+    expected = ["logsumexp forward", "logsumexp backward"] if reduce else ["forward", "backward"]
+    assert [call.name for call in kernel_calls] == (expected if native else [])
 
 
 def test_gradients_that_nobody_asked_for_are_not_computed(kernel_calls):
@@ -35,8 +35,9 @@ def test_gradients_that_nobody_asked_for_are_not_computed(kernel_calls):
     layer(torch.randn(64, 20, requires_grad=True)).sum().backward()
     layer.bias.requires_grad_()
     layer(torch.randn(64, 20)).sum().backward()
-    assert [name for name, _ in kernel_calls] == ["product"] * 3 + ["outer_product"]
-    assert [gradient is None for gradient in kernel_calls[-1][1][-4:]] == [True, True, True, False]
+    backward = [call.last_argument._asdict() for call in kernel_calls if call.name == "backward"]
+    computed = [[name for name, value in each.items() if value is not None] for each in backward]
+    assert computed == [["x"], ["bias"]]
 
 
 def test_a_forced_backend_runs_or_raises():

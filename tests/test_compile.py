@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import linstack
-from linstack._backends import gpu
 from linstack.functional import stacked_linear
 
 from .forms import FORMS, LINEAR, Form
@@ -33,7 +32,7 @@ def _fresh_compiler():
 
 
 def _names(calls):
-    names = [name for name, _ in calls]
+    names = [call.name for call in calls]
     calls.clear()
     return names
 
@@ -77,9 +76,9 @@ def test_inductor_with_one_graph_for_every_batch(device, kernel_calls):
 def test_a_forced_backend_holds_in_compiled_code(backend, name, kernel_calls, monkeypatch):
     launches = []
     if backend.name == "triton":
-        for primitive in ("product", "reduce"):
-            run = getattr(gpu.kernel(), primitive)
-            monkeypatch.setattr(gpu.kernel(), primitive, lambda *a, f=run: launches.append(f(*a)))
+        from linstack._backends.triton import kernel
+
+        monkeypatch.setattr(kernel, "forward", lambda *a, f=kernel.forward: launches.append(f(*a)))
     form = Form(name).to(backend.device)
     compiled, inputs = traced(form), form.inputs()
     with linstack.use_backend("auto"):
@@ -133,8 +132,9 @@ def test_opcheck():
     for operator, args in recorder.calls:
         torch.library.opcheck(operator, tuple(args))
     checked = {operator.name() for operator, _ in entries + recorder.calls}
-    assert checked == {f"linstack::{name}" for name in torch.ops.linstack}
-    assert len(checked) == 7
+    # `refuse` always raises, so it has no result to check.
+    assert checked == {f"linstack::{name}" for name in torch.ops.linstack if name != "refuse"}
+    assert len(checked) == 4
 
 
 def _leaf(value):
@@ -192,7 +192,7 @@ def test_sizes_that_a_mask_sets(reduce):
         return second(first(x[rows]), output_subset=outputs, reduce=reduce).sin().sum()
 
     compiled = traced(run)
-    for rows, outputs in ((4, 3), (0, 3), (4, 0)):
+    for rows, outputs in ((4, 3), (0, 3), (4, 1), (4, 0)):
         inputs = torch.randn(7, 3, 4), torch.arange(7) < rows, torch.arange(5) < outputs
         close(*(torch.autograd.grad(f(*inputs), first.weight) for f in (compiled, run)))
 
@@ -243,13 +243,14 @@ def test_choosing_a_backend_inside_compiled_code(kernel_calls):
 
     inputs = form.inputs()
     y = torch.compile(run, backend="aot_eager")(*inputs)
-    assert _names(kernel_calls) == ["product"]
+    assert _names(kernel_calls) == ["forward"]
     close(y, 2 * form(*inputs))
 
 
 @pytest.mark.parametrize("compiled_autograd", [False, True])
 @pytest.mark.parametrize("name", ["stacks", "routed logsumexp", "conv1d"])
 def test_compiled_code_that_calls_backward_on_an_eager_result(name, compiled_autograd):
+    linstack.StackedBatchNorm1d(2, 3)  # Its global hook runs while Dynamo builds its own modules.
     form = Form(name)
     inputs = form.inputs()
     y = form(*inputs)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import linstack
 from benchmarks.peers import original_batch_layer
-from linstack._ops import convolution
+from linstack._core import convolution
 
 from .support import assert_second_order_matches, choices_of_leaves, members_of_rows, peak_bytes
 

@@ -48,7 +48,7 @@ def _decode(model, samples=()):
 
 
 def _is_fused(model):
-    return ran_on_a_kernel(_decode(model)[0], "Reduction")
+    return ran_on_a_kernel(_decode(model)[0], folds=True)
 
 
 def _loss_and_gradients(model):
@@ -129,7 +129,7 @@ def test_save_and_load(trained, tmp_path):
     loaded = DRVI.load(tmp_path / "model", accelerator="cpu")
     assert_close(loaded.module.state_dict(), faster.module.state_dict(), rtol=0, atol=0)
     assert not ran_on_a_kernel(_loss_and_gradients(loaded)[0])
-    assert ran_on_a_kernel(_loss_and_gradients(accelerate(loaded))[0], "Reduction")
+    assert ran_on_a_kernel(_loss_and_gradients(accelerate(loaded))[0], folds=True)
 
 
 def test_a_query_model_learns_only_what_the_plain_one_learns(trained):
@@ -189,4 +189,4 @@ def test_the_compiled_decoder_stays_fused(kernel_calls):
     kernel_calls.clear()
     model.module.decoder.compile(backend="aot_eager")
     assert_close(_decode(model)[0], expected)
-    assert "reduce" in [name for name, _ in kernel_calls]
+    assert "logsumexp forward" in [call.name for call in kernel_calls]

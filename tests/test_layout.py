@@ -7,7 +7,17 @@ from importlib.util import resolve_name
 from .support import ROOT
 
 SOURCE = ROOT / "src"
-PARTS = ["_interop", "_ensemble", "_layers", "functional", "_ops", "_backends"]
+PARTS = [
+    "_interop",
+    "_ensemble",
+    "_layers",
+    "functional",
+    "_arguments",
+    "_core",
+    "_backends",
+    "_op",
+    "_torch",
+]
 
 
 def _imports():
@@ -28,13 +38,12 @@ def _imports():
 
 
 def _depth(module):
-    part = module.split(".")[1]
-    return PARTS.index(part) if part in PARTS else len(PARTS)
+    return PARTS.index(module.split(".")[1])
 
 
 def test_imports_point_down_and_form_no_cycle():
     imports = _imports()
-    assert "linstack._ops.linear" in imports["linstack.functional"]
+    assert "linstack._core.run" in imports["linstack.functional"]
     upward = [(a, b) for a in imports for b in imports[a] if _depth(b) < _depth(a)]
     assert upward == []
     graphlib.TopologicalSorter(imports).prepare()

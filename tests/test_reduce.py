@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import linstack
-from linstack._backends import chunked
+from linstack._backends.aten import chunked
 from linstack.functional import stacked_linear
 
 from .support import (

@@ -6,8 +6,9 @@ from .support import SANITIZED, run_python
 
 _SCRIPT = """
 import sys, torch, linstack
+from linstack._backends import cpu
 from tests.support import SANITIZED, load_extension
-linstack._backends.cpu.attach(load_extension(SANITIZED / sys.argv[1]), None)
+cpu.EXTENSION = cpu.Extension(load_extension(SANITIZED / sys.argv[1]))
 x = torch.randn(60, 3, 64)
 x.untyped_storage().resize_(x.nbytes - 4)
 linstack.functional.stacked_linear(x, torch.randn(3, 64, 64))

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import linstack
-from linstack import _torch_internals as internals
+from linstack._torch import calls, modules, names
 
 from .support import run_python
 
@@ -74,32 +74,33 @@ WATCHERS = {
 @pytest.mark.parametrize("name", WATCHERS)
 def test_is_watched(name):
     run, expected = WATCHERS[name]
-    assert run(lambda x: x + int(internals.is_watched()), torch.zeros(1)).item() == expected
+    assert run(lambda x: x + int(calls.is_watched()), torch.zeros(1)).item() == expected
 
 
 def test_tensors_that_a_kernel_cannot_read():
     x = torch.ones(2, 2)
-    assert not internals.needs_plain_torch(x, nn.Parameter(x), None)
-    assert internals.needs_plain_torch(x.to_sparse())
-    assert internals.needs_plain_torch(torch.complex(x, x).conj().imag)
-    assert internals.is_lazy_zero(torch._efficientzerotensor(2))
-    assert not internals.is_lazy_zero(torch.zeros(2))
+    assert calls.mode_of(x, nn.Parameter(x), None) == "eager"
+    assert calls.mode_of(x.to_sparse()) == "plain"
+    assert calls.mode_of(torch.complex(x, x).conj().imag) == "plain"
+    assert calls.is_lazy_zero(torch._efficientzerotensor(2))
+    assert not calls.is_lazy_zero(torch.zeros(2))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", WATCHERS)
 def test_is_compiled(name):
-    found = WATCHERS[name][0](lambda x: x + int(internals.is_compiled(x)), torch.zeros(1))
+    found = WATCHERS[name][0](lambda x: x + int(calls.mode_of(x) == "compiled"), torch.zeros(1))
     assert found.item() == name.startswith("compile alone")
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda", "mps", "xpu"])
-def test_any_autocast_enabled(kind, monkeypatch):
-    monkeypatch.setattr(internals, "_HAS_MPS", True)
-    assert not internals.any_autocast_enabled()
+def test_any_autocast_enabled(kind):
+    tests = [calls._asks_each_device_about_autocast]
+    tests += [calls.any_autocast_enabled] * (kind != "mps" or torch.backends.mps.is_built())
+    assert not any(test() for test in tests)
     torch.set_autocast_enabled(kind, True)
     try:
-        assert internals.any_autocast_enabled()
+        assert all(test() for test in tests)
     finally:
         torch.set_autocast_enabled(kind, False)
 
@@ -107,7 +108,7 @@ def test_any_autocast_enabled(kind, monkeypatch):
 def test_unviewed(as_if_distributed):
     x = torch.randn(2, 3, requires_grad=True)
     view = (2 * x).T
-    y = internals.unviewed(view)
+    y = calls.unviewed(view)
     assert (y._is_view(), y.data_ptr(), y.stride()) == (False, view.data_ptr(), view.stride())
     assert torch.autograd.grad(y.mul_(3).sum(), x)[0].unique().tolist() == [6]
 
@@ -144,8 +145,9 @@ print("cpu" in linstack.backends(), *(warning.message for warning in said), sep=
             "has no torch._C._has_storage, torch._C._is_any_autocast_enabled",
         ),
         ("ctypes.CDLL = lambda path: object()", "does not lend its threads"),
+        ("del torch.Tensor.__dlpack_c_exchange_api__", "does not lend its threads or its tensors"),
     ],
-    ids=["private names", "thread pool"],
+    ids=["private names", "thread pool", "dlpack"],
 )
 def test_an_unknown_torch_runs_on_aten_and_says_so_once(change, reason):
     has_kernel, warning = run_python("-c", _ON_AN_UNKNOWN_TORCH.format(change=change)).splitlines()
@@ -154,16 +156,16 @@ def test_an_unknown_torch_runs_on_aten_and_says_so_once(change, reason):
 
 
 def test_every_private_name_is_listed_and_present():
-    assert not internals.MISSING
-    source = inspect.getsource(internals).partition("def _exists")[2]
-    owners = "_C|forward_ad|module_globals|compiler|overrides|aten|gradient|y"
+    assert not names.MISSING
+    source = inspect.getsource(calls) + inspect.getsource(modules)
+    owners = "_C|forward_ad|module_globals|compiler|eval_frame|overrides|aten|gradient|y"
     used = set(re.findall(rf"\b(?:{owners})\.(_\w+)", source))
-    assert used == {name.rpartition(".")[2] for name in internals.PRIVATE_NAMES}
+    assert used == {name.rpartition(".")[2] for name in names.PRIVATE_NAMES}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_untraced():
-    has_two_rows = internals.untraced(lambda x: x.shape[0] == 2)
+    has_two_rows = calls.untraced(lambda x: x.shape[0] == 2)
     with warnings.catch_warnings():
         warnings.simplefilter("error", torch.jit.TracerWarning)
         traced = torch.jit.trace(lambda x: x + 1 if has_two_rows(x) else x, torch.zeros(2))
@@ -176,25 +178,27 @@ def test_bare_apply():
         backward = staticmethod(lambda ctx, dy: 3 * dy)
 
     x = torch.ones((), requires_grad=True)
-    internals.bare_apply(Negated)(x).backward()
+    calls.bare_apply(Negated)(x).backward()
     assert x.grad == 3
 
 
 def test_fast_attribute_access():
     linear = nn.Linear(2, 2, bias=False)
-    assert internals.child(nn.Sequential(linear), "0") is linear
-    assert internals.parameter(linear, "weight") is linear.weight
-    assert internals.is_plain_linear(linear)
+    assert modules.attributes(nn.Sequential(linear), "0", "training") == [linear, True]
+    assert modules.attributes(linear, "weight")[0] is linear.weight
+    assert modules.bare_weight(linear, nn.Linear) is linear.weight
+    assert modules.bare_weight(linear, nn.Conv1d) is None
+    assert modules.bare_weight(nn.Linear(2, 2), nn.Linear) is None
     prune.identity(linear, "weight")
-    assert internals.parameter(linear, "weight") is linear.weight
-    assert not internals.is_plain_linear(linear)
+    assert modules.attributes(linear, "weight")[0] is linear.weight
+    assert modules.bare_weight(linear, nn.Linear) is None
 
 
 def test_finding_and_removing_hooks():
-    module, hook = internals.NeverBypassed(), lambda *_: None
-    assert internals.call_changers(module) == []
+    module, hook = modules.NeverBypassed(), lambda *_: None
+    assert modules.call_changers(module) == []
     module.register_forward_pre_hook(hook, with_kwargs=True)
     module.register_full_backward_hook(hook)
-    assert internals.call_changers(module) == [hook, hook]
-    internals.remove_hooks(module, lambda found: found is hook)
-    assert sum(map(len, internals.hook_tables(module))) == 1  # the marker
+    assert modules.call_changers(module) == [hook, hook]
+    modules.remove_hooks(module, lambda found: found is hook)
+    assert sum(map(len, modules.hook_tables(module))) == 1  # the marker

@@ -11,7 +11,7 @@ constexpr Index kDotDepth = 2048;
 constexpr Index kFewOutputs = kLanes / 2;
 
 inline Method cheapest_method(const Product& job, Index rows, Index outputs) {
-  if (job.inputs <= kShallowDepth && !job.folded) return Method::kShallow;
+  if (job.inputs <= kShallowDepth && !job.column_sums) return Method::kShallow;
   if (outputs <= kFewOutputs && job.inputs >= 2 * kLanes) return Method::kDots;
   // Packing costs about as much as multiplying by a panel or two.
   if (rows <= 2 * kTileRows && job.weights.input_stride == 1 && job.inputs >= 2 * rows * 4)
@@ -43,9 +43,9 @@ class ProductTask {
 
   void run() {
     const Range groups = task_.groups;
-    if (job_.folded)
+    if (job_.column_sums)
       for (Index group = groups.begin; group < groups.end; ++group)
-        std::fill_n(job_.folded + group * job_.outputs + task_.outputs.begin, task_.outputs.size(),
+        std::fill_n(job_.column_sums + group * job_.outputs + task_.outputs.begin, task_.outputs.size(),
                     0.f);
     if (job_.weights.shared) return multiply(groups);
     for (Index group = groups.begin; group < groups.end; ++group) multiply({group, group + 1});
@@ -161,7 +161,7 @@ class ProductTask {
 
   // Whether preparing each panel would rival multiplying it, and `sweep_briskly` can spare that.
   bool has_brief_panels(const Packed& packed) const {
-    return packed.depth <= 4 * kLine && !job_.input_scale && !job_.folded &&
+    return packed.depth <= 4 * kLine && !job_.input_scale && !job_.column_sums &&
            job_.x.column_stride == 1;
   }
 
@@ -268,7 +268,7 @@ class ProductTask {
         rows.group[count] = run.group;
         rows.x[count] = x + row * job_.x.row_stride;
         rows.y[count] = y + row * job_.y.row_stride;
-        if (job_.folded)
+        if (job_.column_sums)
           rows.against[count] =
               job_.against.at(run, block.outputs.begin) + row * job_.against.row_stride;
       }
@@ -294,24 +294,24 @@ class ProductTask {
         panel.rows[row] = contiguous(rows.x[row], job_.x.column_stride, block.inputs.size(), scale,
                                      scratch_.rows[row]);
         panel.sinks[row] =
-            job_.folded ? overwrite(scratch_.results[row]) : sink_for(group, rows.y[row], block);
+            job_.column_sums ? overwrite(scratch_.results[row]) : sink_for(group, rows.y[row], block);
       }
       sweep(panel, both[now ^ 1]);
-      if (job_.folded) fold(rows, block);
+      if (job_.column_sums) add_to_column_sums(rows, block);
     }
   }
 
-  // Takes a panel's unscaled results to `folded`, and on to y if there is one.
-  void fold(const PanelRows& rows, const WeightBlock& block) {
+  // Takes a panel's unscaled results to `column_sums`, and on to y if there is one.
+  void add_to_column_sums(const PanelRows& rows, const WeightBlock& block) {
     const Index columns = block.outputs.size();
     for (int row = 0; row < rows.count; ++row) {
       const float* result = scratch_.results[row];
       const float* against =
           contiguous(rows.against[row], job_.against.column_stride, columns, nullptr, scratch_.row);
-      float* folded = job_.folded + rows.group[row] * job_.outputs + block.outputs.begin;
-      const Sink fold_sink{folded, against, folded};
+      float* column_sums = job_.column_sums + rows.group[row] * job_.outputs + block.outputs.begin;
+      const Sink sums_sink{column_sums, against, column_sums};
       for_each_vector(columns,
-                      [&](Index at, auto part) { fold_sink.put(at, part.get(result + at), part); });
+                      [&](Index at, auto part) { sums_sink.put(at, part.get(result + at), part); });
       if (!job_.y.data) continue;
       const Sink sink = sink_for(rows.group[row], rows.y[row], block);
       for_each_vector(columns,

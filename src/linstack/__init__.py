@@ -1,6 +1,7 @@
 """Many linear layers in one pass."""
 
-from . import _pickled, functional
+from . import functional
+from ._core.selection import backends, use_backend
 from ._ensemble.clipping import clip_grad_norm_
 from ._ensemble.convert import convert
 from ._ensemble.freeze import freeze
@@ -22,7 +23,7 @@ from ._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
 from ._layers.batch_linear import BatchLinear
 from ._layers.stacked_linear import StackedLinearLayer
 from ._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
-from ._ops.selection import backends, use_backend
+from ._torch.pickled import publish as _publish
 
 __all__ = [
     "BatchConv1d",
@@ -50,7 +51,7 @@ __all__ = [
     "use_backend",
 ]
 
-_pickled.publish(
+_publish(
     __name__,
     BatchConv1d,
     BatchConv2d,

@@ -1,22 +1,14 @@
-"""The layers as functions of their parameters."""
-
-import math
+"""The layers as functions of their parameters: from the user's arguments to a `Spec`."""
 
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import _checks, _indices, _rows
-from ._casts import cast_like_linear, promoted
-from ._ops.linear import grouped_linear
-from ._ops.reduction import reduced_linear
-from ._torch_internals import (
-    any_autocast_enabled,
-    is_compiled,
-    is_watched,
-    surely,
-    untraced,
-    unviewed,
-)
+from ._arguments import checks, rows
+from ._arguments.casts import autocast, promoted
+from ._arguments.indices import IndexLike, positions
+from ._core.run import run
+from ._op.spec import Epilogue, Operands
+from ._torch.calls import Mode, any_autocast_enabled, mode_of, surely, unviewed
 
 __all__ = ["batch_linear", "stacked_linear"]
 
@@ -26,8 +18,8 @@ def stacked_linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    output_subset: _indices.IndexLike | None = None,
-    stack_subset: _indices.IndexLike | None = None,
+    output_subset: IndexLike | None = None,
+    stack_subset: IndexLike | None = None,
     reduce: str | None = None,
 ) -> Tensor:
     """Apply one linear map to each stack: `y[..., k, :] = x[..., k, :] @ weight[k].T + bias[k]`.
@@ -50,92 +42,89 @@ def stacked_linear(
         >>> stacked_linear(torch.randn(8, 3, 4), torch.randn(5, 4), reduce="logsumexp").shape
         torch.Size([8, 5])
     """
-    stacks = _checks.check_stacked(x, weight, bias, stack_subset is not None)
+    mode = mode_of(x, weight, bias)
+    stacks = checks.check_stacked(x, weight, bias, stack_subset is not None)
     if output_subset is not None:
-        weight, bias = _select_outputs(weight, bias, output_subset)
+        outputs = positions("output_subset", output_subset, weight.shape[-2], weight.device, mode)
+        if outputs.dim() != 1:
+            raise NotImplementedError(
+                f"expected output_subset to have one dimension, got shape {tuple(outputs.shape)}"
+            )
+        weight = weight.index_select(-2, outputs)
+        bias = None if bias is None else bias.index_select(-1, outputs)
     if any_autocast_enabled():
-        x, weight, bias = cast_like_linear(x, weight, bias)
-    _checks.check_like_weight(weight, x, bias)
+        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    checks.check_like_weight(weight, x, bias)
     index = None
     if stacks is not None and stack_subset is not None:
-        index = _indices.positions("stack_subset", stack_subset, stacks, weight.device)
-        if reduce is not None:
-            _checks.check_stack_dimension_remains(x, index)
-        x, index = _indices.broadcast_with_rows(x, index)
-    if reduce is None:
-        return unviewed(_each_stack(x, weight, bias, stacks, index))
-    _checks.check_reduce(reduce)
-    return unviewed(_reduced(x, weight, bias, stacks, index, reduce))
+        index = positions("stack_subset", stack_subset, stacks, weight.device, mode)
+    if reduce is not None:
+        return _reduced(Operands(x, weight, bias=bias), stacks, index, reduce, mode)
 
-
-def _each_stack(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stacks: int | None, index: Tensor | None
-) -> Tensor:
+    if stacks is None:
+        batch = rows.in_blocks(x, 1)
+    else:
+        batch = rows.by_stack(x, stacks) if index is None else rows.by_index(x, stacks, index, mode)
     if bias is not None and bias.dim() == 1:
         bias = bias.expand(stacks or 1, -1)
-    if stacks is None:
-        rows, groups = _rows.rows_by_member(x, 1, 0)
-    else:
-        rows, groups = _rows.rows_by_stack(x, stacks, index)
-    return _rows.shaped_like(grouped_linear(rows, weight, None, None, bias, groups), x)
+    y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode)
+    return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
 
 
 def _reduced(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stacks: int | None,
-    index: Tensor | None,
-    reduce: str,
+    operands: Operands, stacks: int | None, index: Tensor | None, reduce: str, mode: Mode
 ) -> Tensor:
-    if stacks is not None and index is None and (is_watched() or x.shape[-2] != stacks):
-        x = x.expand(*x.shape[:-2], stacks, -1)
-    if _has_no_terms(x):
-        # The shortcuts below would give a gradient to parameters that took no part.
+    if reduce not in ("sum", "mean", "logsumexp"):
+        raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
+    x, weight, bias = operands.x, operands.weight, operands.bias
+    if index is not None:
+        checks.check_stack_dimension_remains(x, index)
+        x, index = rows.broadcast(x, index)
+    takes_all_stacks = stacks is not None and index is None
+    terms = stacks if stacks is not None and takes_all_stacks else x.shape[-2]
+    if not takes_all_stacks and surely(terms == 0):
+        # The ways below would give a gradient to parameters that took no part.
         weight = weight[0] if weight.dim() == 3 else weight
         bias = bias[0] if bias is not None and bias.dim() == 2 else bias
         return getattr(F.linear(x, weight, bias), reduce)(-2).to(x.dtype).clone()
-    terms, logsumexp = x.shape[-2], reduce == "logsumexp"
-    if weight.dim() == 2 and index is None and not logsumexp:
-        # One linear map commutes with a sum: reduce first, and multiply once.
-        fold = Tensor.sum if reduce == "sum" else Tensor.mean
-        if bias is not None:
-            bias = fold(bias.expand(terms, -1), 0, dtype=x.dtype)
-        return _each_stack(fold(x, -2, True, dtype=x.dtype), weight, bias, None, None).squeeze(-2)
+    is_linear = reduce != "logsumexp"
+    if is_linear and index is None and (weight.dim() == 2 or surely(x.shape[-2] < terms)):
+        return _reduced_first(operands, terms, reduce)
 
     shared_bias = None
     if bias is not None and bias.dim() == 1:
-        bias, shared_bias = (None, bias) if logsumexp else (bias.expand(stacks or 1, -1), None)
-    rows, groups = _rows.rows_by_stack(x, stacks or terms, index)
-    shape = math.prod(list(x.shape[:-2])), terms
-    y = reduced_linear(rows, weight, bias, groups, shape, logsumexp)
-    # Each branch makes a new tensor, so the caller may change it in place.
-    if shared_bias is not None:
-        y = y + shared_bias
-    elif reduce == "mean":
+        bias, shared_bias = (bias.expand(stacks or 1, -1), None) if is_linear else (None, bias)
+    epilogue = Epilogue(fold="sum" if is_linear else "logsumexp")
+    if stacks is not None and index is not None:
+        batch = rows.by_index(x, stacks, index, mode, epilogue)
+    elif mode == "eager" and x.shape[-2] == terms:
+        batch = rows.by_stack(x, terms, epilogue)
+    else:
+        batch = rows.by_stack(x.expand(*x.shape[:-2], terms, -1), terms, epilogue)
+    y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode)
+    if reduce == "mean":
         y = y / terms
-    elif y.requires_grad and y.dtype == x.dtype and (is_compiled() or not is_watched()):
-        y = y.clone()
+    elif shared_bias is not None:
+        y = y + shared_bias
+    elif not is_linear and y.requires_grad and y.dtype == x.dtype and mode != "plain":
+        y = y.clone()  # The backward pass reads y, and the user may change their result in place.
     if y.dtype != x.dtype:
         y = y.to(x.dtype)
-    return y if x.dim() == 3 else y.view(*x.shape[:-2], weight.shape[-2])
+    return y if x.dim() == 3 else unviewed(y.view(*x.shape[:-2], weight.shape[-2]))
 
 
-@untraced
-def _has_no_terms(x: Tensor) -> bool:
-    return surely(x.shape[-2] == 0)
-
-
-def _select_outputs(
-    weight: Tensor, bias: Tensor | None, output_subset: _indices.IndexLike
-) -> tuple[Tensor, Tensor | None]:
-    outputs = _indices.positions("output_subset", output_subset, weight.shape[-2], weight.device)
-    if outputs.dim() != 1:
-        raise NotImplementedError(
-            f"expected output_subset to have one dimension, got shape {tuple(outputs.shape)}"
-        )
-    bias = None if bias is None else bias.index_select(-1, outputs)
-    return weight.index_select(-2, outputs), bias
+def _reduced_first(operands: Operands, terms: int, reduce: str) -> Tensor:
+    """If the stacks share the weight or the input, reduce the other one and multiply only once."""
+    x, weight, bias = operands.x, operands.weight, operands.bias
+    fold = Tensor.sum if reduce == "sum" else Tensor.mean
+    # The dtype is explicit because autocast on a GPU would widen a sum to float32.
+    if weight.dim() == 2:
+        x = fold(x.expand(*x.shape[:-2], terms, -1), -2, keepdim=True, dtype=x.dtype)
+    else:
+        weight = fold(weight, 0, dtype=x.dtype)
+    if bias is not None:
+        bias = fold(bias.expand(terms, -1), 0, dtype=x.dtype)
+    return unviewed(stacked_linear(x, weight, bias).squeeze(-2))
 
 
 def batch_linear(
@@ -145,7 +134,7 @@ def batch_linear(
     s: Tensor,
     bias: Tensor | None = None,
     *,
-    member: _indices.IndexLike | None = None,
+    member: IndexLike | None = None,
     member_dim: int = 0,
 ) -> Tensor:
     """Apply a rank-1 ensemble: member m computes `((x * r[m]) @ weight.T) * s[m] + bias[m]`.
@@ -168,15 +157,22 @@ def batch_linear(
         torch.Size([6, 5])
     """
     if getattr(x, "is_nested", False) and member_dim == 0:
-        return _rows.on_nested(
+        return rows.on_nested(
             lambda padded: batch_linear(padded, weight, r, s, bias, member=member), x
         )
-    _checks.check_tensor("weight", weight)
-    members = _checks.check_rank_one(x, weight, r, s, bias, member_dim)
+    if not isinstance(weight, Tensor):
+        checks.check_tensor("weight", weight)
+    mode = mode_of(x, weight, r, s, bias)
+    members = checks.check_rank_one(x, weight, r, s, bias, member_dim)
     if x.dtype != weight.dtype:
         x = promoted(x, weight.dtype)
     if any_autocast_enabled():
-        x, weight, r, s, bias = cast_like_linear(x, weight, r, s, bias)
-    _checks.check_like_weight(weight, x, bias, r, s)
-    rows, groups = _rows.rows_by_member(x, members, member_dim, member)
-    return unviewed(_rows.shaped_like(grouped_linear(rows, weight, r, s, bias, groups), x))
+        x, weight, r, s = autocast(x), autocast(weight), autocast(r), autocast(s)
+        bias = autocast(bias)
+    checks.check_like_weight(weight, x, bias, r, s)
+    if member is not None:
+        batch = rows.by_member(x, members, member, member_dim, mode)
+    else:
+        batch = rows.by_stack(x, members) if member_dim else rows.in_blocks(x, members)
+    y = run(batch.spec, Operands(batch.x, weight, r, s, bias, batch.routing), mode)
+    return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))

@@ -1,58 +1,69 @@
-"""Whether the Triton kernels can run and where they pay, without importing Triton to find out."""
+"""The "triton" backend. It imports Triton only when a call is to run on it."""
 
 import functools
-import importlib
 import importlib.util
+import math
 import os
-from types import ModuleType
 
 import torch
-from torch import Tensor
 
-from .._groups import Groups
+from .._op.spec import Signature, Spec
+from .aten import backend as aten
+from .aten.chunked import ChunkedFold
+from .kernel_plan import KernelPlan
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MEASURED_ON = (9, 0)  # the compute capability of an H100 or H200
-# Smaller calls are bound by the host, where torch launches its operators faster than Triton.
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MEASURED_ON = (9, 0)  # This is the compute capability of an H100 or H200.
+# In smaller calls launch overhead dominates, and torch launches its operators faster than Triton.
 _LEAST_ROUTED_PRODUCTS = 1 << 26
 _LEAST_TERMS = 1 << 26
 
 
 @functools.cache
-def runs_on() -> str | None:
-    """One of "cuda" and "interpreter", or None."""
-    if importlib.util.find_spec("triton") is None:
+def runs_on() -> str:
+    return "interpreter" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+
+
+@functools.cache
+def absence() -> str | None:
+    has_device = runs_on() == "interpreter" or (torch.version.cuda and torch.cuda.is_available())
+    if has_device and importlib.util.find_spec("triton"):
         return None
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        return "interpreter"
-    return "cuda" if torch.version.cuda and torch.cuda.is_available() else None
+    return "it needs Triton, and CUDA or TRITON_INTERPRET=1"
 
 
-@functools.cache
-def kernel() -> ModuleType:
-    return importlib.import_module(".triton", __package__)
+def refusal(spec: Spec, signature: Signature, is_forced: bool) -> str | None:
+    dtype, device = signature.dtype, signature.device
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    is_interpreted = runs_on() == "interpreter" and device.type in ("cpu", "cuda")
+    if dtype not in _DTYPES or not (is_interpreted or capability >= (8, 0)):
+        return (
+            f"it expects one of {_DTYPES} on a GPU of compute capability 8.0 or more, "
+            f"got {dtype} on {device}"
+        )
+    was_measured = capability == _MEASURED_ON and not is_interpreted
+    if is_forced or (was_measured and _was_faster(spec, signature)):
+        return absence()
+    return "it was not measured to beat torch's operators on such a call and GPU"
 
 
-@functools.cache
-def _capability(device: int) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
-
-
-def can_run(x: Tensor) -> bool:
-    if x.dtype not in DTYPES:
+def _was_faster(spec: Spec, signature: Signature) -> bool:
+    is_full_float32 = signature.dtype == torch.float32 and signature.precision != "tf32"
+    if not (is_full_float32 or signature.dtype == torch.bfloat16):
         return False
-    if runs_on() == "interpreter":
-        return x.is_cpu or x.is_cuda
-    return x.is_cuda and _capability(x.get_device()) >= (8, 0)
+    *stacks, outputs, inputs = signature.weight_shape
+    results = signature.x_shape[0] * outputs
+    if spec.layout == "routed":
+        return bool(stacks) and results * inputs >= _LEAST_ROUTED_PRODUCTS
+    return spec.epilogue.fold == "logsumexp" and results * spec.groups >= _LEAST_TERMS
 
 
-def is_faster(groups: Groups, x: Tensor, weight: Tensor, logsumexp: bool) -> bool:
-    """Whether the kernels were measured to beat `aten` in training, on such a call and GPU."""
-    if groups.index is not None:
-        is_large = weight.dim() == 3 and x.numel() * weight.shape[1] >= _LEAST_ROUTED_PRODUCTS
-    else:
-        is_large = logsumexp and x.shape[0] * groups.size * weight.shape[-2] >= _LEAST_TERMS
-    if not is_large or runs_on() != "cuda" or _capability(x.get_device()) != _MEASURED_ON:
-        return False
-    uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return x.dtype is torch.bfloat16 or (x.dtype is torch.float32 and not uses_tf32)
+def plan(spec: Spec, signature: Signature) -> KernelPlan:
+    if not math.prod(signature.x_shape + signature.weight_shape):
+        return aten.plan(spec, signature)  # There is nothing to multiply.
+    from .triton import kernel
+
+    # A tile needs rows that share a weight, and a fused fold needs rows that share a result.
+    if spec.layout == "routed" and spec.epilogue.fold:
+        return KernelPlan(spec, signature, ChunkedFold(kernel))
+    return KernelPlan(spec, signature, kernel)

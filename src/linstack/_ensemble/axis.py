@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from .._checks import check_module, label
+from .._arguments.checks import check_module, label
 from .._layers.members import HasMembers, own_tensors
 from .copies import Model, copy_with
 from .shards import check_not_flattened, check_not_sharded

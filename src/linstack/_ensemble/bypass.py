@@ -9,7 +9,7 @@ import inspect
 import itertools
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .references import code_within, globals_read_by
 
@@ -32,7 +32,7 @@ class _Chain(NamedTuple):
 
 
 @functools.cache
-def methods_of_forward(cls: Any) -> list[types.FunctionType]:
+def methods_of_forward(cls: type) -> list[types.FunctionType]:
     """`forward`, and the methods that it reaches through `self`."""
     names, methods = ["forward"], []
     for name in names:
@@ -45,7 +45,7 @@ def methods_of_forward(cls: Any) -> list[types.FunctionType]:
 
 
 @functools.cache
-def bypassed_children(cls: Any) -> set[str]:
+def bypassed_children(cls: type) -> set[str]:
     """The paths, like "out_proj", that `forward` only ever follows on to `.weight` or `.bias`.
 
     It follows no alias or loop variable, and does not look into lambdas and comprehensions.
@@ -61,7 +61,7 @@ def bypassed_children(cls: Any) -> set[str]:
 
 
 @functools.cache
-def uses_of_weights(cls: Any) -> set[str | None]:
+def uses_of_weights(cls: type) -> set[str | None]:
     """The paths of the children whose weight `forward` uses, and None for any without a path."""
     methods = methods_of_forward(cls)
     helpers = [

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_amount, check_module
+from .._arguments.checks import check_amount, check_module
 from . import shards
 from .axis import member_tensors
 from .foreign import count_with_foreign, known_layers

@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution
 
+# The positional and the named arguments of a call.
+Arguments = tuple[tuple[object, ...], dict[str, object]]
+
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with `function` of each tensor, in new containers of the same types.
@@ -32,7 +35,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """Those that `map_tensors` finds, and the parameters of a distribution."""
     if isinstance(value, Tensor):
         return [value]

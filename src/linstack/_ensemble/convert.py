@@ -8,15 +8,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._checks import check_count, check_module, label
+from .._arguments.checks import check_count, check_module, label
 from .._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
 from .._layers.batch_linear import BatchLinear
-from .._layers.rank_one import RankOneLayer
+from .._layers.rank_one import Child, RankOneLayer
 from .._layers.scale_init import check_init
-from .._torch_internals import call_changers
+from .._torch.modules import call_changers
 from . import references
 from .bypass import bypassed_children, methods_of_forward
 from .copies import Model
@@ -68,16 +68,18 @@ def convert(
         )
     layers = {source: _kind(source)._from(source, members, init, keep_weights) for source in places}
 
-    uses = collections.Counter(p for m in model.modules() for p in m.parameters(recurse=False))
-    biases: dict[Any, Any] = {}
+    uses: collections.Counter[Tensor] = collections.Counter(
+        p for m in model.modules() for p in m.parameters(recurse=False)
+    )
+    biases: dict[Tensor, Tensor] = {}
     redrawn = {}
     for source, layer in layers.items():
         if not keep_weights and uses[source.weight] > 1:
             redrawn[source.weight] = layer.weight
         if keep_weights or uses[source.weight] > 1:
-            layer.weight = source.weight
+            layer.child.weight = source.weight
         layer.weight.requires_grad_(source.weight.requires_grad)
-        if layer.bias is not None:
+        if layer.bias is not None and source.bias is not None:
             layer.bias.requires_grad_(source.bias.requires_grad)
             layer.bias = biases.setdefault(source.bias, layer.bias)
         layer.train(source.training)
@@ -94,7 +96,7 @@ def convert(
 
 
 def _warn_of_old_references(
-    model: nn.Module, layers: dict[Any, Any], places: dict[Any, list[str]]
+    model: nn.Module, layers: dict[Child, RankOneLayer], places: dict[Child, list[str]]
 ) -> None:
     """Of each way in which the model can still reach a replaced layer, or a tensor that it had."""
     replaced = {}
@@ -115,7 +117,7 @@ def _warn_of_old_references(
         )
 
     roots: list[references.Named] = [("", model)]
-    classes: Any = dict.fromkeys(type(module) for module in model.modules())
+    classes: list[type] = list(dict.fromkeys(type(module) for module in model.modules()))
     for cls in (cls for cls in classes if not cls.__module__.startswith(("torch.", "linstack"))):
         data = [(n, v) for n, v in vars(cls).items() if not references.is_a(v, types.FunctionType)]
         roots += [(f"{cls.__name__}.{name}", value) for name, value in data]
@@ -143,8 +145,8 @@ def check_members_agree(model: nn.Module, members: int) -> None:
             )
 
 
-def _kind(module: nn.Module) -> Any:
-    return next((kind for kind in _KINDS if isinstance(module, kind.child_class)), None)
+def _kind(module: Child) -> type[RankOneLayer]:
+    return next(kind for kind in _KINDS if isinstance(module, kind.child_class))
 
 
 def _lineage(name: str) -> list[str]:
@@ -153,13 +155,15 @@ def _lineage(name: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
-def _instances(modules: dict[str, nn.Module], kinds: Any) -> set[str]:
+def _instances(modules: dict[str, nn.Module], kinds: type | tuple[type, ...]) -> set[str]:
     return {name for name, module in modules.items() if isinstance(module, kinds)}
 
 
 def _matching(modules: dict[str, nn.Module], argument: str, filters: Filter) -> set[str]:
     names = set()
-    around_layers = {outer for name in modules if _kind(modules[name]) for outer in _lineage(name)}
+    around_layers = {
+        outer for name in modules if isinstance(modules[name], Child) for outer in _lineage(name)
+    }
     for wanted in [filters] if isinstance(filters, (str, type)) else filters or ():
         if isinstance(wanted, type):
             found = _instances(modules, wanted)
@@ -183,12 +187,12 @@ def _matching(modules: dict[str, nn.Module], argument: str, filters: Filter) -> 
 
 def _places(
     modules: dict[str, nn.Module], include: Filter, exclude: Filter
-) -> dict[Any, list[str]]:
+) -> dict[Child, list[str]]:
     """The layers to convert, each with all the names that it has."""
-    if _kind(modules[""]):
+    if isinstance(model := modules[""], Child):
         raise ValueError(
-            f"cannot replace {label('', modules[''])} in place: put it in an nn.Sequential, or use "
-            f"{_kind(modules['']).__name__}'s from_ method"
+            f"cannot replace {label('', model)} in place: put it in an nn.Sequential, or use "
+            f"{_kind(model).__name__}'s from_ method"
         )
     if include is None:
         included = _instances(modules, (nn.Linear, nn.Conv2d))
@@ -197,7 +201,7 @@ def _places(
     excluded = _matching(modules, "exclude", exclude) | _instances(modules, RankOneLayer)
     names = collections.defaultdict(list)
     for name, module in modules.items():
-        if _kind(module):
+        if isinstance(module, Child):
             names[module].append(name)
 
     places, skipped = {}, []
@@ -226,7 +230,7 @@ def _places(
     return places
 
 
-def _obstacle(modules: dict[str, nn.Module], module: Any, names: list[str]) -> str | None:
+def _obstacle(modules: dict[str, nn.Module], module: Child, names: list[str]) -> str | None:
     if nn.parameter.is_lazy(module.weight):
         raise ValueError(
             f"expected {label(names[0], module)} to have its weights: call it once first"
@@ -237,7 +241,7 @@ def _obstacle(modules: dict[str, nn.Module], module: Any, names: list[str]) -> s
         return "it has hooks, or is pruned or parametrized"
     for name in names:
         for outer in _lineage(name)[:-1]:
-            cls: Any = type(modules[outer])
+            cls: type = type(modules[outer])
             if name.removeprefix(outer).lstrip(".") in bypassed_children(cls):
                 return f"{cls.__name__} reads its weight without calling it"
     return None

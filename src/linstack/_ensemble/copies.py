@@ -35,13 +35,13 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
     memo = dict(replacements)
     owned = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
 
-    def leads_into_the_model(value: Any) -> bool:
+    def leads_into_the_model(value: object) -> bool:
         return any(id(part) in owned for _, part in reachable([("", value)], _carried))
 
-    def copied(value: Any) -> Any:
+    def copied(value: object) -> object:
         return copy.deepcopy(value, memo) if leads_into_the_model(value) else value
 
-    def not_replaced(path: str, value: Any) -> list[Named]:
+    def not_replaced(path: str, value: object) -> list[Named]:
         return [] if id(value) in memo else parts(path, value)
 
     held = [value for _, value in reachable([("", model)], not_replaced)]
@@ -69,5 +69,5 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
     return result
 
 
-def _carried(path: str, value: Any) -> list[Named]:
+def _carried(path: str, value: object) -> list[Named]:
     return parts(path, value) if is_a(value, _CARRIERS) else []

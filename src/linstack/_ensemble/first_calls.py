@@ -1,25 +1,33 @@
 """Checks the first call of each form that a `BatchEnsemble` gets, and tells the user the result."""
 
 import warnings
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .. import _operators
-from .._torch_internals import child
-from .._tracing import eagerly
+from .._torch import operators
+from .._torch.tracing import eagerly
 from . import shards
 from .containers import tensors_in
 from .wrapper_checks import Finding, could_not_check, findings
 from .wrapper_passes import Call
 
-Form = tuple[Any, ...]
+Form = tuple[object, ...]
 
 
-def run_checked(wrapper: Any, call: Call) -> Any:
+class _Wrapper(Protocol):
+    core_model: nn.Module
+    num_estimators: int
+    repeat_training_inputs: bool
+    training: bool
+    _checked: set[Form]
+
+
+def run_checked(wrapper: _Wrapper, call: Call) -> object:
     """The output of the wrapper's model."""
-    model, form = child(wrapper, "core_model"), _form(wrapper, call)
+    model = wrapper.core_model
+    form = _form(wrapper, model, call)
     if not _is_due(wrapper, form, call):
         return model(*call.args, **call.kwargs)
     # Lazy and sharded modules set themselves up in a call, which the check could not undo.
@@ -35,7 +43,7 @@ def run_checked(wrapper: Any, call: Call) -> Any:
     return output
 
 
-def check_in_a_trace(wrapper: Any, call: Call | None) -> str | None:
+def check_in_a_trace(wrapper: _Wrapper, call: Call | None) -> str | None:
     """The check while `torch.compile` traces a call. It returns the message of any error."""
     if call is None:
         if not wrapper._checked:
@@ -43,7 +51,7 @@ def check_in_a_trace(wrapper: Any, call: Call | None) -> str | None:
             finding = could_not_check(wrapper.core_model, cause, "Call it once before compiling")
             _accept(wrapper, (), [finding])
         return None
-    form = _form(wrapper, call)
+    form = _form(wrapper, wrapper.core_model, call)
     if not _is_due(wrapper, form, call):
         return None
     found = _findings(wrapper, call)
@@ -52,11 +60,11 @@ def check_in_a_trace(wrapper: Any, call: Call | None) -> str | None:
     return _refusal(found)
 
 
-def _form(wrapper: Any, call: Call) -> Form:
+def _form(wrapper: _Wrapper, model: nn.Module, call: Call) -> Form:
     """What may send a call another way through the model, or show what another call hid."""
     batch = set(map(id, call.batch))
 
-    def kind(value: Any) -> Any:
+    def kind(value: object) -> object:
         if isinstance(value, bool):
             return value
         if isinstance(value, Tensor):
@@ -66,7 +74,7 @@ def _form(wrapper: Any, call: Call) -> Form:
 
     members = wrapper.num_estimators
     share, rest = divmod(call.rows, members)
-    modes = wrapper.training, child(wrapper, "core_model").training, wrapper.repeat_training_inputs
+    modes = wrapper.training, model.training, wrapper.repeat_training_inputs
     named = tuple((name, kind(call.kwargs[name])) for name in sorted(call.kwargs))
     size = None if _is_distributed() else (min(share, 2), rest > 0)
     return members, modes, size, named, *map(kind, call.args)
@@ -80,7 +88,7 @@ def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def _is_due(wrapper: Any, form: Form, call: Call) -> bool:
+def _is_due(wrapper: _Wrapper, form: Form, call: Call) -> bool:
     """A call without values, or one that a CUDA graph records, leaves the check to a later one."""
     if form in wrapper._checked or wrapper.num_estimators == 1:
         return False
@@ -89,7 +97,7 @@ def _is_due(wrapper: Any, form: Form, call: Call) -> bool:
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def _findings(wrapper: Any, call: Call) -> list[Finding]:
+def _findings(wrapper: _Wrapper, call: Call) -> list[Finding]:
     if shards.swaps_its_memory(wrapper.core_model):
         cause = "its sharding exchanges the memory of its parameters during a call"
         return [could_not_check(wrapper.core_model, cause, "Call it once before sharding it")]
@@ -101,7 +109,7 @@ def _refusal(found: list[Finding]) -> str | None:
     return next((finding.message for finding in found if finding.is_certain), None)
 
 
-def _accept(wrapper: Any, form: Form, found: list[Finding]) -> None:
+def _accept(wrapper: _Wrapper, form: Form, found: list[Finding]) -> None:
     for finding in found:
         warnings.warn(finding.message, stacklevel=6)  # past `forward` and torch's own call
     wrapper._checked.add(form)
@@ -112,6 +120,6 @@ def _raise(tensor: Tensor, message: str) -> Tensor:
 
 
 # Dynamo would turn a `raise` in traced code into an error of its own, so an operator raises.
-refuse = _operators.opaque(
+refuse = operators.opaque(
     "refuse", "(Tensor x, str message) -> Tensor", _raise, lambda x, message: torch.empty_like(x)
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .._checks import label
+from .._arguments.checks import label
 from .._layers.members import HasMembers
 from .axis import PLAIN_SHAPES, member_counts, only_count
 

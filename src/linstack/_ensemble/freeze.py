@@ -2,18 +2,22 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._indices import IndexLike
+from .._arguments.indices import IndexLike
 from . import shards
 from .axis import member_tensors
 from .foreign import count_with_foreign, known_layers
 from .hooks import _KeepBuffers
 from .members import chosen_members
+
+# Some rows of this process's part of a tensor, or `...` for all of it.
+_Rows: TypeAlias = list[int] | EllipsisType
 
 
 class FreezeHandle:
@@ -71,7 +75,7 @@ def freeze(
     with_members = {tensor for _, _, tensor in member_tensors(model)}
     with_members |= {t for layer in known_layers(model, "freeze", count) for t in layer.tensors}
 
-    def frozen_rows(tensor: Tensor) -> Any:
+    def frozen_rows(tensor: Tensor) -> _Rows | None:
         if tensor not in with_members:
             return ... if shared else None
         return [row for row, member in enumerate(shards.local_members(tensor)) if member in chosen]
@@ -116,12 +120,14 @@ def _check_optimizer_trains(model: nn.Module, optimizer: torch.optim.Optimizer) 
 class _StepGuard:
     """Hides the frozen rows' gradients from a step, and puts their values back after it."""
 
-    def __init__(self, rows: dict[Any, Any]) -> None:
-        self._rows = rows  # of this process's part of each parameter: a list, or `...` for all
+    def __init__(self, rows: dict[Tensor, _Rows]) -> None:
+        self._rows = rows
         self._saved: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
-    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def before_step(
+        self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
         self.after_step()  # the step before may have ended in an exception
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         own = [p for p in _parameters_of(optimizer) if p in self._rows]
@@ -135,12 +141,12 @@ class _StepGuard:
             return (args[0], self._guarded(closure), *args[2:]), kwargs
         return args, kwargs | {"closure": self._guarded(closure)}
 
-    def after_step(self, *_: Any) -> None:
+    def after_step(self, *_: object) -> None:
         self._restore()
         self._saved = {}
 
-    def _guarded(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        def evaluate() -> Any:
+    def _guarded(self, closure: Callable[[], object]) -> Callable[[], object]:
+        def evaluate() -> object:
             self._restore()
             loss = closure()
             self._clear_gradients(list(self._saved))

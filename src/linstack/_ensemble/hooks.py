@@ -3,26 +3,29 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 from .._layers.members import HasMembers
-from .._torch_internals import is_watched, untraced
+from .._torch.calls import is_watched, untraced
 from .axis import PLAIN_SHAPES
-from .containers import map_tensors
+from .containers import Arguments, map_tensors
 
 COUNT_FROM_THE_END = (
     "Its forward must count dimensions from the end, as in torch.cat([a, b], dim=-1) and x[..., :2]"
 )
 
 
-def _feed_every_stack(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _feed_every_stack(
+    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Arguments:
     """Expand (..., 1, I) inputs, so that dropout differs by member and `cat` finds equal sizes."""
     return map_tensors(lambda x: _for_every_stack(model, x), (args, kwargs))
 
 
-def _copy_for_every_stack(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _copy_for_every_stack(
+    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Arguments:
     """The same for a model that writes to its input, of which each member then needs its own."""
 
     def copied(x: Tensor) -> Tensor:
@@ -44,7 +47,7 @@ def _has_one_stack(x: Tensor) -> bool:
     return x.dim() >= 2 and x.shape[-2] == 1
 
 
-def _explain_failure(model: nn.Module, args: Any, output: Any) -> None:
+def _explain_failure(model: nn.Module, args: tuple[object, ...], output: object) -> None:
     """Add the likely cure to an error from a stacked `forward` that was never checked."""
     error = sys.exc_info()[1] if output is None and not is_watched() else None
     if not isinstance(error, (RuntimeError, IndexError)) or len(error.args) != 1:
@@ -58,7 +61,9 @@ def _explain_failure(model: nn.Module, args: Any, output: Any) -> None:
         )
 
 
-def _load_own_buffers(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+def _load_own_buffers(
+    model: nn.Module, state_dict: dict[str, object], prefix: str, *_: object
+) -> None:
     """A buffer has a member axis only if the models' values differed. Match the checkpoint's."""
     count = _count(model)
     stacked: dict[Tensor, Tensor] = {}
@@ -90,12 +95,14 @@ class _KeepBuffers:
     It is both a pre-hook and a hook.
     """
 
-    def __init__(self, owner: Any = None, rows: Sequence[tuple[str, Any]] = ()) -> None:
+    def __init__(
+        self, owner: nn.Module | None = None, rows: Sequence[tuple[str, object]] = ()
+    ) -> None:
         self._owner, self._rows = owner, rows
         self._saved: list[Tensor] = []
         self._had_statistics = self._has_statistics()
 
-    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:
+    def __call__(self, module: nn.Module, args: tuple[object, ...], *output: object) -> None:
         # `data`, because autograd may have saved the buffer and must not see it change.
         buffers = [(getattr(self._owner, name).data, rows) for name, rows in self._rows]
         if not output:
@@ -121,10 +128,10 @@ class _KeepBuffers:
                 stacklevel=1,
             )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _KeepBuffers, ()
 
 
-def is_ours(hook: Any) -> bool:
+def is_ours(hook: object) -> bool:
     functions = _feed_every_stack, _copy_for_every_stack, _explain_failure, _load_own_buffers
     return isinstance(hook, _KeepBuffers) or any(hook is function for function in functions)

@@ -1,20 +1,22 @@
 """Ensembles with other members."""
 
+from collections.abc import Set
+
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from .._checks import check_count
-from .._indices import IndexLike, positions
+from .._arguments.checks import check_count
+from .._arguments.indices import IndexLike, positions
 from .._layers.members import HasMembers, like
-from .._torch_internals import hook_tables
+from .._torch.modules import hook_tables
 from .axis import OneMember, count_members, member_tensors, resized
 from .copies import Model
 from .foreign import check_no_foreign_members
 
 
-def chosen_members(name: str, members: IndexLike, count: int) -> list[int]:
-    members = sorted(members) if isinstance(members, (set, frozenset)) else members
+def chosen_members(name: str, members: IndexLike | Set[int], count: int) -> list[int]:
+    members = sorted(members) if isinstance(members, Set) else members
     chosen = positions(name, members, count, torch.device("cpu"))
     if chosen.dim() > 1:
         raise IndexError(f"expected {name} to have one dimension, got shape {tuple(chosen.shape)}")

@@ -3,17 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._torch_internals import sample_dirichlet, sample_gamma
+from .._torch.names import sample_dirichlet, sample_gamma
 
 # How many random numbers these samplers take depends on their arguments, so a change in one member
 # would shift the draws of the others. In a check, each gives its mean instead.
-STEADY_SAMPLERS: dict[Any, Callable[..., Tensor]] = {
+STEADY_SAMPLERS: dict[object, Callable[..., Tensor]] = {
     torch.poisson: lambda input, *_, **__: input.round(),
     torch.binomial: lambda count, prob, *_, **__: (count * prob).round(),
     F.rrelu: lambda input, *_, **__: F.leaky_relu(input, 0.2),

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-Named = tuple[str, Any]  # an object, and the path by which a user would reach it
+Named = tuple[str, object]  # an object, and the path by which a user would reach it
 _NEVER_ENTERED = (
     type,
     types.ModuleType,
@@ -31,12 +31,12 @@ _NEVER_ENTERED = (
 _REGISTERS = ("_modules", "_parameters", "_buffers")
 
 
-def is_a(value: Any, kinds: Any) -> bool:
+def is_a(value: object, kinds: Any) -> bool:
     """`isinstance` that runs none of the object's own code, as a proxy or a mock would have."""
     return issubclass(type(value), kinds)
 
 
-def attributes(value: Any) -> dict[str, Any] | None:
+def attributes(value: object) -> dict[str, Any] | None:
     """The object's own `__dict__`, if it has one."""
     return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
 
@@ -71,7 +71,7 @@ def parts(path: str, value: Any) -> list[Named]:
 
 
 def reachable(
-    roots: Iterable[Named], parts_of: Callable[[str, Any], list[Named]] = parts
+    roots: Iterable[Named], parts_of: Callable[[str, object], list[Named]] = parts
 ) -> Iterator[Named]:
     """Each object that can be reached from the roots, once, by its shortest path."""
     queue, seen = collections.deque(roots), {}
@@ -103,7 +103,7 @@ def global_data(function: types.FunctionType) -> list[Named]:
     return [(name, value) for name, value in found if not is_a(value, types.FunctionType)]
 
 
-def replace(holders: Iterable[Any], replacements: dict[int, Any]) -> contextlib.ExitStack:
+def replace(holders: Iterable[object], replacements: dict[int, object]) -> contextlib.ExitStack:
     """In each holder, replace the objects whose ids are listed. Closing the result undoes that."""
     undo = contextlib.ExitStack()
     for holder in holders if replacements else ():
@@ -114,7 +114,7 @@ def replace(holders: Iterable[Any], replacements: dict[int, Any]) -> contextlib.
     return undo
 
 
-def _places_in(holder: Any) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
+def _places_in(holder: Any) -> Iterator[tuple[object, Callable[..., object]]]:
     """Each value that `holder` could exchange, with the function that puts another there."""
     if is_a(holder, _NEVER_ENTERED):
         return
@@ -142,12 +142,12 @@ def _places_in(holder: Any) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
                         yield slot.__get__(holder), functools.partial(slot.__set__, holder)
 
 
-def _rebuilt(value: Any, replacements: dict[int, Any]) -> Any:
+def _rebuilt(value: Any, replacements: dict[int, object]) -> object:
     """The replacement of `value`, or a new immutable object that holds replacements, or `value`."""
     if id(value) in replacements:
         return replacements[id(value)]
     kind = type(value)
-    build: Callable[[list[Any]], Any]
+    build: Callable[[list[object]], object]
     if kind in (tuple, frozenset):
         old, build = list(value), kind
     elif is_a(value, tuple) and hasattr(kind, "_make"):

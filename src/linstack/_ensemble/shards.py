@@ -6,18 +6,21 @@ An ordinary tensor is the case of one shard.
 import collections
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def _is_a(value: Any, module: str, name: str) -> bool:
+
+def _is_a(value: object, module: str, name: str) -> bool:
     """`isinstance` without the slow import: if a class is not loaded, it has no instances."""
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
     return _is_a(tensor, "tensor", "DTensor")
 
 
@@ -51,16 +54,16 @@ def show_shards(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """This process's part. Under `no_grad`, writing to it changes `tensor`."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def local_members(tensor: Any) -> list[int]:
+def local_members(tensor: Tensor) -> list[int]:
     """The member of each row of `local(tensor)`. It needs no other process."""
     if not is_sharded(tensor):
         return list(range(len(tensor)))
@@ -73,7 +76,7 @@ def local_members(tensor: Any) -> list[int]:
     return local(distribute_tensor(members, tensor.device_mesh, cuts, src_data_rank=None)).tolist()
 
 
-def summed(values: Tensor, like: Any) -> Tensor:
+def summed(values: Tensor, like: "DTensor") -> Tensor:
     """The sum of `values` over the processes that hold different parts of `like`."""
     from torch.distributed.tensor import DTensor, Partial
 
@@ -81,7 +84,7 @@ def summed(values: Tensor, like: Any) -> Tensor:
     return DTensor.from_local(values, like.device_mesh, cuts).full_tensor()
 
 
-def by_layout(tensors: Iterable[Any]) -> list[list[Tensor]]:
+def by_layout(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """In groups that are spread in the same way, and so can share one exchange."""
     groups = collections.defaultdict(list)
     for tensor in tensors:

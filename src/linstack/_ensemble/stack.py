@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_module, label
+from .._arguments.checks import check_module, label
 from .._layers.members import HasMembers, like, own_tensors
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
@@ -39,7 +39,7 @@ _UNCHANGED |= {getattr(nn, name) for name in _ELEMENTWISE.split()}
 _ALONG_A_DIM = {nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU}
 
 
-def stack(models: Iterable[Model], *, example_inputs: Any = None) -> Model:
+def stack(models: Iterable[Model], *, example_inputs: object = None) -> Model:
     """One model that runs copies of all of `models` side by side, as independent members.
 
     Where a model takes (..., I) and returns (..., O), this one takes (..., S or 1, I) and returns
@@ -64,7 +64,7 @@ def stack(models: Iterable[Model], *, example_inputs: Any = None) -> Model:
         check_module(model)
     check_alike(models)
 
-    replacements: dict[int, Any] = {}
+    replacements: dict[int, object] = {}
     plain_shapes = {}
     for name, first in models[0].named_modules():
         modules = [model.get_submodule(name) for model in models]
@@ -140,7 +140,7 @@ def _translation(name: str, module: Any, count: int) -> HasMembers | None:
 
 
 def _stack_own_tensors(
-    name: str, modules: list[nn.Module], replacements: dict[int, Any]
+    name: str, modules: list[nn.Module], replacements: dict[int, object]
 ) -> dict[str, tuple[int, ...]]:
     """Stack a user's own vectors to (S, C), which broadcasts as they did. Return their shapes."""
     shapes = {}

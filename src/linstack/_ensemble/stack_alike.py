@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import label
+from .._arguments.checks import label
 from .._layers.members import own_tensors
-from .._torch_internals import call_changers
+from .._torch.modules import call_changers
 from .references import is_a, parts
 
 _BOOKKEEPING = set(vars(nn.Module()))
@@ -47,9 +47,9 @@ def check_alike(models: Sequence[nn.Module]) -> None:
     _warn_of_sharing(models)
 
 
-def _description(model: nn.Module) -> dict[str, Any]:
+def _description(model: nn.Module) -> dict[str, object]:
     """Everything but the values of parameters and buffers."""
-    facts: dict[str, Any] = {}
+    facts: dict[str, object] = {}
     first_names: dict[int, str] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if call_changers(module):
@@ -70,18 +70,17 @@ def _description(model: nn.Module) -> dict[str, Any]:
     return facts
 
 
-def _is_a_setting(value: Any) -> bool:
+def _is_a_setting(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return all(_is_a_setting(item) and not isinstance(item, Tensor) for item in value)
     is_function = type(value).__name__ in ("function", "builtin_function_or_method")
     return value is None or is_function or isinstance(value, (int, float, str, Tensor))
 
 
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        both = isinstance(a, Tensor) and isinstance(b, Tensor)
-        return both and a.device == b.device and (a.is_meta or torch.equal(a, b))
-    return bool(a is b or a == b)
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.device == b.device and (a.is_meta or torch.equal(a, b))
+    return not (isinstance(a, Tensor) or isinstance(b, Tensor)) and bool(a is b or a == b)
 
 
 def _warn_of_other_settings(models: Sequence[nn.Module]) -> None:
@@ -103,11 +102,11 @@ def _warn_of_other_settings(models: Sequence[nn.Module]) -> None:
         )
 
 
-def _inner_settings(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _inner_settings(model: nn.Module) -> Iterator[tuple[str, object]]:
     """The mode of each module, and each plain value inside the objects that it holds."""
     registered = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
 
-    def values(path: str, value: Any, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    def values(path: str, value: Any, within: tuple[int, ...]) -> Iterator[tuple[str, object]]:
         if id(value) in registered or id(value) in within or len(within) > _DEEPEST_SETTING:
             return
         is_a_set = is_a(value, (set, frozenset))  # its items have no order to compare them in

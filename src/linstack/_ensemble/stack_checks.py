@@ -9,12 +9,12 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .axis import member_tensors
+from .containers import Arguments
 from .hooks import COUNT_FROM_THE_END
 from .perturbation import is_unchanged, noise, separating_sets
 from .stack_runs import Trial, map_inputs, outputs_of
@@ -25,12 +25,12 @@ _EXTREMES = (10, -10, 1e4, -1e4, 1e-6, math.nan)
 _MOST_OPERATIONS = 20_000  # a loop that waits for a value may never end on an extreme one
 
 
-def check_on_examples(stacked: nn.Module, models: Sequence[nn.Module], inputs: Any) -> bool:
+def check_on_examples(stacked: nn.Module, models: Sequence[nn.Module], inputs: object) -> bool:
     """Check it in eval and in training mode. Return whether it needs a copy of a shared input."""
     if isinstance(inputs, dict):
-        arguments: Any = (), inputs
+        arguments: Arguments = (), inputs
     else:
-        arguments = inputs if isinstance(inputs, (tuple, list)) else (inputs,), {}
+        arguments = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}
     count = len(models)
 
     def for_each_member(x: Tensor) -> Tensor:

@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .axis import member_tensors
-from .containers import map_tensors, tensors_in
+from .containers import Arguments, map_tensors, tensors_in
 from .perturbation import STEADY_SAMPLERS, away_from_zero
 from .state import same_random_numbers
-
-Arguments = tuple[Any, dict[str, Any]]
 
 
 class Trial(NamedTuple):
@@ -112,8 +110,12 @@ class _Steady(TorchFunctionMode):
         self._operations_left = most_operations
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: Any = None,
+    ) -> object:
         self._operations_left -= 1
         if self._operations_left < 0:
             raise TimeoutError("the forward pass does not end")

@@ -53,7 +53,7 @@ def state_of(model: nn.Module) -> Iterator[Named]:
     return reachable([("", model), *model.named_buffers()], parts_of)
 
 
-def _is_the_users(value: Any) -> bool:
+def _is_the_users(value: object) -> bool:
     owner = value if is_a(value, types.FunctionType) else type(value)
     package = str(owner.__module__).partition(".")[0]
     return package not in ("torch", "linstack") and package not in sys.stdlib_module_names
@@ -78,7 +78,7 @@ class Snapshot:
     """The state of a model other than the values of its parameters."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._restorers: list[Callable[[], Any]] = []
+        self._restorers: list[Callable[[], object]] = []
         for _, value in state_of(model):
             is_changeable = is_a(value, _PLAIN_HOLDERS) or _is_the_users(value)
             for each in (value, attributes(value) if is_changeable else None):
@@ -97,7 +97,7 @@ def has_values(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0
 
 
-def _restorer(value: Any) -> Callable[[], Any] | None:
+def _restorer(value: Any) -> Callable[[], object] | None:
     if is_a(value, _CONTAINERS):
         return functools.partial(_refill, value, _items(value))
     if is_a(value, types.CellType):
@@ -118,13 +118,13 @@ def _restorer(value: Any) -> Callable[[], Any] | None:
     return None
 
 
-def _items(container: Any) -> list[Any]:
+def _items(container: Any) -> list[object]:
     if is_a(container, dict):
         return [part for pair in list(container.items()) for part in pair]
     return list(container)
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def _refill(container: Any, items: list[object]) -> None:
     now = _items(container)
     if len(now) == len(items) and all(a is b for a, b in zip(now, items, strict=True)):
         return

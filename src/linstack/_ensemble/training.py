@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_amount, check_module, label
+from .._arguments.checks import check_amount, check_module, label
 from .._layers.members import HasMembers
 from .._layers.rank_one import RankOneLayer
 from .._layers.stacked_linear import StackedLinearLayer
@@ -35,8 +35,8 @@ def param_groups(
     if member_lr is not None:
         check_amount("member_lr", member_lr)
         rank_one["lr"] = member_lr
-    matrices: dict[str, Any] = {"params": [], "weight_decay": weight_decay}
-    vectors: dict[str, Any] = {"params": [], "weight_decay": 0.0}
+    matrices: dict[str, object] = {"params": [], "weight_decay": weight_decay}
+    vectors: dict[str, object] = {"params": [], "weight_decay": 0.0}
 
     is_rank_one = {
         tensor: isinstance(module, RankOneLayer)
@@ -64,7 +64,7 @@ def param_groups(
 
 
 @torch.no_grad()
-def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], Any]) -> None:
+def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None:
     """Initialise each (O, I) matrix of a stacked layer, as if it were a layer of its own.
 
     Torch's initialisers misread the fan-in of an (S, O, I) weight. A rank-1 layer's shared weight

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from .._checks import label
+from .._arguments.checks import label
 from .._layers.members import HasMembers, like
 from .._layers.rank_one import RankOneLayer
-from .._torch_internals import call_changers, remove_hooks
+from .._torch.modules import call_changers, remove_hooks
 from .axis import PLAIN_SHAPES, count_members, member_tensors
 from .bypass import uses_of_weights
 from .copies import copy_with
@@ -79,7 +79,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _member(model: nn.Module, member: int) -> nn.Module:
-    replacements: dict[int, Any] = {
+    replacements: dict[int, object] = {
         id(layer): layer.plain_member(member)
         for layer in model.modules()
         if isinstance(layer, HasMembers)

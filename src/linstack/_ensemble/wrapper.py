@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._checks import check_count, check_module
+from .._arguments.checks import check_count, check_module
 from .._layers.rank_one import RankOneLayer
-from .._torch_internals import is_compiled, is_watched, untraced
-from .._tracing import UNAVAILABLE, while_compiling
+from .._torch.calls import is_watched, mode_of, untraced
+from .._torch.tracing import UNAVAILABLE, while_compiling
 from . import first_calls
 from .containers import map_tensors, tensors_in
 from .convert import check_members_agree, convert
@@ -61,7 +61,7 @@ class BatchEnsemble(nn.Module):
         self.repeat_training_inputs = repeat_training_inputs
         self.untiled = (untiled,) if isinstance(untiled, str) else tuple(untiled)
         self._positional_names = _positional_names(core_model, self.untiled)
-        self._checked: set[Any] = set()  # the forms of the calls that have passed the check
+        self._checked: set[first_calls.Form] = set()
         check_layout(core_model)
         check_members_agree(core_model, self.num_estimators)
         if convert_layers:
@@ -84,7 +84,9 @@ class BatchEnsemble(nn.Module):
             args = (kwargs.pop("x"),)  # the original's name for the only argument
         if not is_watched():
             return first_calls.run_checked(self, self._call(args, kwargs))
-        if is_compiled() and (refusal := while_compiling(_check_in_a_trace, self, args, kwargs)):
+        if mode_of() == "compiled" and (
+            refusal := while_compiling(_check_in_a_trace, self, args, kwargs)
+        ):
             args, kwargs = map_tensors(
                 lambda x: first_calls.refuse(x.detach(), refusal), (args, kwargs)
             )
@@ -96,7 +98,7 @@ class BatchEnsemble(nn.Module):
     def _tiles(self) -> bool:
         return not self.training or self.repeat_training_inputs
 
-    def _call(self, args: Any, kwargs: Any) -> Call:
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
         if self._tiles:
             return Call(*self._tiled(args, kwargs))
         values = [*args, *kwargs.values()]
@@ -112,7 +114,9 @@ class BatchEnsemble(nn.Module):
         names = self._positional_names
         return [names[at] if at < len(names) else f"argument {at}" for at in range(count)]
 
-    def _tiled(self, args: Any, kwargs: Any) -> tuple[Any, Any, list[Tensor]]:
+    def _tiled(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object], list[Tensor]]:
         """Both with their tensors tiled, and those tensors."""
         done: list[tuple[Tensor, Tensor]] = []
 
@@ -127,7 +131,7 @@ class BatchEnsemble(nn.Module):
             done.append((tensor, torch.cat([tensor] * self.num_estimators)))
             return done[-1][1]
 
-        def argument(name: str, value: Any) -> Any:
+        def argument(name: str, value: object) -> object:
             if isinstance(value, PackedSequence):
                 raise ValueError(f"cannot tile {name}, a PackedSequence: pack it inside the model")
             return (
@@ -141,7 +145,9 @@ class BatchEnsemble(nn.Module):
         return args, kwargs, [tiled for _, tiled in done]
 
 
-def _check_in_a_trace(wrapper: Any, args: Any, kwargs: Any) -> str | None:
+def _check_in_a_trace(
+    wrapper: BatchEnsemble, args: tuple[object, ...], kwargs: dict[str, object]
+) -> str | None:
     if wrapper is UNAVAILABLE:
         return None
     if args is UNAVAILABLE or kwargs is UNAVAILABLE:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._checks import label
+from .._arguments.checks import label
 from .._layers.rank_one import RankOneLayer
 from .perturbation import is_unchanged, separating_sets
 from .wrapper_passes import Call, Change, LayerInput, Passes, Record, rows_of

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .._arguments.indices import IndexLike
+from .._arguments.rows import member_of_each_row
 from .._layers.rank_one import RankOneLayer, observed, observed_by
-from .._rows import members_of_rows
 from .bypass import ABOUT_A_TENSOR
 from .containers import map_tensors, tensors_in
 from .perturbation import STEADY_SAMPLERS, away_from_zero, noise
@@ -36,8 +37,8 @@ _ALSO_ABOUT_A_TENSOR = {
 class Call(NamedTuple):
     """The arguments that the model gets, and those of their tensors that hold the batch."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     batch: list[Tensor]
 
     @property
@@ -118,7 +119,7 @@ class Passes:
 
 def rows_of(rows: int, count: int, members: Collection[int], device: torch.device) -> Tensor:
     """Whether each row belongs to one of these members, out of `count`."""
-    owners = members_of_rows(rows, count, device)
+    owners = member_of_each_row(rows, count, device)
     return torch.isin(owners, owners.new_tensor(members))
 
 
@@ -151,7 +152,13 @@ class _Observer(TorchFunctionMode):
         self._change, self._record, self._parameters = change, record, parameters
         self._layers_of_weights: dict[Tensor, nn.Module] = {}
 
-    def call(self, layer: Any, forward: Callable[..., Tensor], x: Tensor, member: Any) -> Tensor:
+    def call(
+        self,
+        layer: RankOneLayer,
+        forward: Callable[..., Tensor],
+        x: Tensor,
+        member: IndexLike | None,
+    ) -> Tensor:
         change, record = self._change, self._record
         seen = record.inputs.setdefault(layer, [])
         with observed_by(None):
@@ -162,7 +169,7 @@ class _Observer(TorchFunctionMode):
         seen.append(_layer_input(x))
         return _with_other_bias(y, layer.num_estimators, change.members_changed_in(layer))
 
-    def weight(self, layer: Any) -> Tensor:
+    def weight(self, layer: RankOneLayer) -> Tensor:
         """An object of its own, so that its uses can be told from those of a tied embedding."""
         weight = layer.child.weight
         if isinstance(weight, Tensor):
@@ -171,8 +178,8 @@ class _Observer(TorchFunctionMode):
         return weight
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if function is Tensor.__deepcopy__:  # torch refuses a tensor that has a history
             return args[0].detach().clone().requires_grad_(args[0].requires_grad).clone()
@@ -225,7 +232,7 @@ def _reads_values(function: Any) -> bool:
     return name not in ABOUT_A_TENSOR and name not in _ALSO_ABOUT_A_TENSOR
 
 
-def _uses_batch_statistics(function: Any, args: Any, kwargs: Any) -> bool:
+def _uses_batch_statistics(function: Callable[..., object], args: Any, kwargs: Any) -> bool:
     if function is F.batch_norm:
         return args[5] if len(args) > 5 else kwargs.get("training", False)
     return function is torch.batch_norm_elemt  # the last step of SyncBatchNorm

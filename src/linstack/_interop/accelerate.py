@@ -4,14 +4,15 @@ import copy
 import functools
 import logging
 import warnings
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .._checks import label
-from .._ops.selection import use_backend
+from .._arguments.checks import label
+from .._core.selection import use_backend
 from .subclass import accelerated_class, is_accelerated
 from .table import Foreign, foreign_class
 
@@ -37,10 +38,10 @@ def accelerate(model: _Model) -> _Model:
         raise TypeError(
             f"expected an nn.Module, or an object with one in .module, got {type(model).__name__}"
         )
-    difference: Any = functools.cache(_difference_on_examples)
+    difference: Callable[[type, Foreign], str | None] = functools.cache(_difference_on_examples)
     accepted = {}
     for name, module in root.named_modules():
-        cls: Any = type(module)
+        cls: type = type(module)
         found = foreign_class(cls)
         if found is None or is_accelerated(cls):
             continue
@@ -69,7 +70,7 @@ def _obstacle(module: nn.Module, base: type, entry: Foreign) -> str | None:
     return None
 
 
-def _difference_on_examples(base: Any, entry: Foreign) -> str | None:
+def _difference_on_examples(base: type[nn.Module], entry: Foreign) -> str | None:
     """Catch a version that computes something else, on small instances of our own making."""
     try:
         with (
@@ -83,7 +84,7 @@ def _difference_on_examples(base: Any, entry: Foreign) -> str | None:
             for original, shape in entry.examples(base):
                 faster = copy.deepcopy(original.double())
                 for module in faster.modules():
-                    cls: Any = type(module)
+                    cls: type = type(module)
                     module.__class__ = accelerated_class(cls)
                 x = torch.randn(shape, dtype=torch.float64)
                 torch.testing.assert_close(faster(x), original(x))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._torch_internals import runs_only_forward
+from .._torch.modules import bare_weight
 from ..functional import stacked_linear
 
 _AGGREGATIONS = ("mean", "logsumexp")
@@ -17,9 +17,9 @@ def decoder(
     module: Any,
     /,
     z: Tensor,
-    *cat_list: Any,
+    *cat_list: object,
     cont: Tensor | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> tuple[Tensor | None, ...] | None:
     """None when the values of each split are wanted, by the model or by a hook on a head."""
     heads = module.px_scale_decoder, module.px_r_decoder, module.px_dropout_decoder
@@ -27,9 +27,10 @@ def decoder(
     if module.inspect_mode or aggregation not in _AGGREGATIONS or "_aggregate" in vars(module):
         return None
     for head in heads:
-        if head is not None and not (
-            (type(head) is nn.Linear or is_stacked_layer(head)) and runs_only_forward(head)
-        ):
+        if head is None:
+            continue
+        kind = type(head) if is_stacked_layer(head) else nn.Linear
+        if bare_weight(head, kind, allows_bias=True) is None:
             return None
 
     hidden = module.px_decoder(module._apply_split(z, **kwargs), *cat_list, cont=cont, **kwargs)
@@ -48,7 +49,7 @@ def decoder(
     return aggregated(heads[0]), aggregated(heads[1]), aggregated(heads[2], flipped=True), None
 
 
-def examples(cls: Any) -> list[tuple[nn.Module, tuple[int, ...]]]:
+def examples(cls: type[nn.Module]) -> list[tuple[nn.Module, tuple[int, ...]]]:
     options = {"n_hidden": 5, "model_cell_dispersion": True, "model_zero_inflation": True}
     return [
         (cls(6, 7, 3, split_aggregation=aggregation, reuse_weights=reuse, **options), (4, 6))

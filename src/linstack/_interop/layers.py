@@ -7,13 +7,13 @@ the original runs, with its own results and errors.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._torch_internals import is_plain_linear
+from .._torch.modules import bare_weight
 from ..functional import batch_linear, stacked_linear
 
 
-def _is_plain_index(index: Any, any_rank: bool) -> bool:
+def _is_plain_index(index: object, any_rank: bool) -> bool:
     if not isinstance(index, Tensor):
         return index is None
     if index.dtype in (torch.int64, torch.int32):
@@ -22,7 +22,7 @@ def _is_plain_index(index: Any, any_rank: bool) -> bool:
 
 
 def stacked_linear_layer(
-    layer: Any, x: Tensor, output_subset: Any = None, stack_subset: Any = None
+    layer: Any, x: Tensor, output_subset: Tensor | None = None, stack_subset: Tensor | None = None
 ) -> Tensor | None:
     if not (_is_plain_index(output_subset, False) and _is_plain_index(stack_subset, True)):
         return None
@@ -35,10 +35,10 @@ def stacked_linear_layer(
 
 
 def torch_uncertainty_batch_linear(layer: Any, inputs: Tensor) -> Tensor | None:
-    linear, r, members = layer.linear, layer.r_group, layer.num_estimators
-    if inputs.dim() != 2 or not len(inputs) >= members == len(r) or not is_plain_linear(linear):
+    weight, r, members = bare_weight(layer.linear, nn.Linear), layer.r_group, layer.num_estimators
+    if inputs.dim() != 2 or not len(inputs) >= members == len(r) or weight is None:
         return None
-    return batch_linear(inputs, linear.weight, r, layer.s_group, layer.bias)
+    return batch_linear(inputs, weight, r, layer.s_group, layer.bias)
 
 
 def tabm_linear_ensemble(layer: Any, x: Tensor) -> Tensor | None:

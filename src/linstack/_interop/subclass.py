@@ -7,12 +7,14 @@ copies and replicas, which take the class along, use their own parameters.
 import functools
 from typing import Any
 
-from .._checks import OperandError
-from .._torch_internals import any_autocast_enabled, is_compiled, is_watched
+from torch import nn
+
+from .._arguments.checks import OperandError
+from .._torch.calls import any_autocast_enabled, is_watched, mode_of
 from .table import foreign_class
 
 
-def is_accelerated(cls: Any) -> bool:
+def is_accelerated(cls: type[nn.Module]) -> bool:
     return hasattr(cls.forward, "foreign")
 
 
@@ -24,9 +26,9 @@ def accelerated_class(cls: Any) -> Any:
     _, entry = found
 
     @functools.wraps(cls.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: object, *args: object, **kwargs: object) -> object:
         # Under autocast the originals' dtypes are their own, and an export should see their code.
-        if (not is_watched() or is_compiled()) and not any_autocast_enabled():
+        if (not is_watched() or mode_of() == "compiled") and not any_autocast_enabled():
             try:
                 result = entry.forward(self, *args, **kwargs)
                 if result is not None:
@@ -35,7 +37,7 @@ def accelerated_class(cls: Any) -> Any:
                 pass  # the original may broadcast or promote what linstack refuses
         return cls.forward(self, *args, **kwargs)
 
-    def reduce_ex(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce_ex(self: object, protocol: int) -> tuple[object, ...]:
         return _new_accelerated, (cls,), self.__getstate__()
 
     forward.foreign = entry  # type: ignore[attr-defined]
@@ -43,6 +45,6 @@ def accelerated_class(cls: Any) -> Any:
     return type(cls)(cls.__name__, (cls,), members)
 
 
-def _new_accelerated(cls: type) -> Any:
+def _new_accelerated(cls: type) -> object:
     """Pickles call this, as `linstack._new_accelerated`."""
     return object.__new__(accelerated_class(cls))

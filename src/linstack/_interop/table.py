@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
@@ -12,12 +11,13 @@ from . import drvi, layers
 
 @dataclass(frozen=True)
 class Foreign:
-    forward: Callable[..., Any]  # takes the module first; returns None to leave a call to the class
-    examples: Callable[[Any], list[tuple[nn.Module, tuple[int, ...]]]]  # with their input shapes
+    # It takes the module first, and returns None to leave a call to the class's own `forward`.
+    forward: Callable[..., object]
+    examples: Callable[[type], list[tuple[nn.Module, tuple[int, ...]]]]  # with their input shapes
     replaces: tuple[str, ...] = ("forward",)  # a subclass that overrides one is not ours to change
 
 
-def foreign_class(cls: type) -> tuple[Any, Foreign] | None:
+def foreign_class(cls: type) -> tuple[type, Foreign] | None:
     """The known class that `cls` is or derives from, and its entry."""
     for base in cls.__mro__:
         entry = _KNOWN.get((base.__module__.partition(".")[0], base.__qualname__))

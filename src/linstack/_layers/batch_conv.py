@@ -2,23 +2,23 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
+from torch.types import Device
 
-from .. import _checks, _rows
-from .._casts import promoted
-from .._indices import IndexLike
-from .._ops.convolution import Geometry, plain_scaled, rank_one_convolution, weight_factors
-from .._torch_internals import (
-    any_autocast_enabled,
-    child,
-    needs_plain_torch,
-    parameter,
-    runs_only_forward,
-)
+from .._arguments import checks, rows
+from .._arguments.casts import promoted
+from .._arguments.indices import IndexLike
+from .._core.convolution import Geometry, plain_scaled, rank_one_convolution, weight_factors
+from .._op.reference import gathered
+from .._op.spec import Operands
+from .._torch.calls import any_autocast_enabled, mode_of
+from .._torch.modules import attributes, bare_weight
 from .rank_one import RankOneLayer, observed
 from .sources import common_arguments
 
 Size = int | tuple[int, ...]
+Convolution = nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d
 
 
 class _BatchConv(RankOneLayer):
@@ -42,8 +42,8 @@ class _BatchConv(RankOneLayer):
         dilation: Size = 1,
         groups: int = 1,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         init: str | float = "normal",
     ) -> None:
@@ -57,7 +57,7 @@ class _BatchConv(RankOneLayer):
         self._create_parameters(conv, self.in_channels, self.out_channels, bias)
 
     @classmethod
-    def _arguments_like(cls, source: Any) -> dict[str, Any]:
+    def _arguments_like(cls, source: nn.Module) -> dict[str, Any]:
         common = common_arguments(source, cls.child_class)
         names = "in_channels", "out_channels", "kernel_size", *cls.geometry
         return {name: getattr(source, name) for name in names} | common
@@ -70,51 +70,41 @@ class _BatchConv(RankOneLayer):
         """The members share out dim 0 as in `BatchLinear`, or as `member` says."""
         if observed.by is not None:
             return observed.by.call(self, _BatchConv.forward, inputs, member)
-        r, s, bias = (parameter(self, name) for name in ("r_group", "s_group", "bias"))
-        _checks.check_images(inputs, r, self.spatial_dims)
-        x, conv = promoted(inputs, r.dtype), child(self, self.child_name)
-        geometry = self._plain_geometry(conv, x, r, s, bias)
+        conv, r, s, bias = attributes(self, self.child_name, "r_group", "s_group", "bias")
+        checks.check_images(inputs, r, self.spatial_dims)
+        x, weight = promoted(inputs, r.dtype), bare_weight(conv, self.child_class)
+        is_eager = mode_of(x, weight, r, s, bias) == "eager" and not any_autocast_enabled()
+        is_fast = weight is not None and is_eager and x.numel() and not x.is_complex()
+        geometry = _geometry(conv) if is_fast else None
         if geometry is None or member is not None or len(x) % len(r):
-            rows = x.new_empty(x.shape[0], 1)
-            index = _rows.rows_by_member(rows, r.shape[0], 0, member)[1].of_rows(rows)
+            index = rows.member_of_each_row(x.shape[0], r.shape[0], x.device, member)
             index = index[:1] if geometry and isinstance(member, int) else index
-            r, s, bias = (t if t is None else t.index_select(0, index) for t in (r, s, bias))
-        if geometry is None:
+            r, s, bias = gathered(index, r, s, bias)
+        if weight is None or geometry is None:
             y = conv(plain_scaled(x, r))
             return plain_scaled(y, s.to(y.dtype), None if bias is None else bias.to(y.dtype))
-
-        weight = parameter(conv, "weight")
-        _checks.check_like_weight(weight, x, bias, r, s)
-        return rank_one_convolution(x, weight, r, s, bias, geometry)
-
-    def _plain_geometry(self, conv: Any, x: Tensor, *vectors: Tensor | None) -> Geometry | None:
-        """The arguments of `torch.convolution`, or None if the child itself must be called."""
-        kind: Any = type(conv)
-        if kind is not self.child_class or any_autocast_enabled() or x.is_complex():
-            return None
-        if needs_plain_torch(x, parameter(conv, "weight"), *vectors) or not runs_only_forward(conv):
-            return None
-        if parameter(conv, "bias") is not None or conv.padding_mode != "zeros" or not x.numel():
-            return None
-        padding = conv.padding
-        if isinstance(padding, str):
-            spans = zip(conv.kernel_size, conv.dilation, strict=True)
-            totals = [(size - 1) * step * (padding == "same") for size, step in spans]
-            if any(total % 2 for total in totals):  # one side gets more
-                return None
-            padding = [total // 2 for total in totals]
-        return (
-            conv.stride,
-            padding,
-            conv.dilation,
-            conv.transposed,
-            conv.output_padding,
-            conv.groups,
-        )
+        checks.check_like_weight(weight, x, bias, r, s)
+        return rank_one_convolution(Operands(x, weight, r, s, bias), geometry)
 
     def extra_repr(self) -> str:
         names = "in_channels", "out_channels", "kernel_size", "num_estimators", "stride"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+def _geometry(conv: Convolution) -> Geometry | None:
+    """None if the child pads its input in a way that `torch.convolution` cannot."""
+    if conv.padding_mode != "zeros":
+        return None
+    padding = conv.padding
+    if isinstance(padding, str):
+        spans = zip(conv.kernel_size, conv.dilation, strict=True)
+        totals = [(size - 1) * step * (padding == "same") for size, step in spans]
+        if any(total % 2 for total in totals):  # Then one side gets more than the other.
+            return None
+        padding = tuple(total // 2 for total in totals)
+    return Geometry(
+        conv.stride, padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups
+    )
 
 
 class BatchConv1d(_BatchConv):
@@ -210,8 +200,8 @@ class BatchConvTranspose2d(_BatchConv):
         bias: bool = True,
         dilation: Size = 1,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         init: str | float = "normal",
     ) -> None:

@@ -1,13 +1,14 @@
 """BatchEnsemble's linear layer: one shared weight, and a rank-1 factor for each member."""
 
-from typing import Any
-
+import torch
 from torch import Tensor, nn
+from torch.types import Device
 
-from .. import _checks, _rows
-from .._indices import IndexLike
-from .._ops import reference
-from .._torch_internals import child, is_plain_linear, parameter, unviewed
+from .._arguments import checks, rows
+from .._arguments.indices import IndexLike
+from .._op.reference import gathered, group_of_each_row
+from .._torch.calls import mode_of, unviewed
+from .._torch.modules import attributes, bare_weight
 from ..functional import batch_linear
 from .rank_one import RankOneLayer, observed
 from .sources import linear_arguments
@@ -49,16 +50,16 @@ class BatchLinear(RankOneLayer):
         out_features: int,
         num_estimators: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         init: str | float = "normal",
         member_dim: int = 0,
     ) -> None:
         super().__init__(num_estimators, init)
-        self.in_features = _checks.check_count("in_features", in_features, 0)
-        self.out_features = _checks.check_count("out_features", out_features, 0)
-        _checks.check_member_dim(member_dim)
+        self.in_features = checks.check_count("in_features", in_features, 0)
+        self.out_features = checks.check_count("out_features", out_features, 0)
+        checks.check_member_dim(member_dim)
         self.member_dim = member_dim
         linear = nn.Linear(self.in_features, self.out_features, False, device, dtype)
         self._create_parameters(linear, self.in_features, self.out_features, bias)
@@ -84,7 +85,7 @@ class BatchLinear(RankOneLayer):
         return cls._from(linear, num_estimators, init, keep_weights)
 
     @classmethod
-    def _arguments_like(cls, source: nn.Linear) -> dict[str, Any]:
+    def _arguments_like(cls, source: nn.Module) -> dict[str, object]:
         return linear_arguments(source)
 
     def _fan_in(self) -> int:
@@ -94,28 +95,27 @@ class BatchLinear(RankOneLayer):
         """See `functional.batch_linear` for the shapes, and for which member gets which row."""
         if observed.by is not None:
             return observed.by.call(self, BatchLinear.forward, inputs, member)
-        linear = child(self, "linear")
-        if not is_plain_linear(linear):
+        linear, r, s, bias = attributes(self, "linear", "r_group", "s_group", "bias")
+        weight = bare_weight(linear, nn.Linear)
+        if weight is None:
             return self._forward_through_child(inputs, member)
-        return batch_linear(
-            inputs,
-            parameter(linear, "weight"),
-            parameter(self, "r_group"),
-            parameter(self, "s_group"),
-            parameter(self, "bias"),
-            member=member,
-            member_dim=self.member_dim,
-        )
+        return batch_linear(inputs, weight, r, s, bias, member=member, member_dim=self.member_dim)
 
     def _forward_through_child(self, x: Tensor, member: IndexLike | None) -> Tensor:
         """Call `linear`, so that its hooks, pruning, quantization or replacement take effect."""
         if getattr(x, "is_nested", False) and self.member_dim == 0:
-            return _rows.on_nested(lambda rows: self._forward_through_child(rows, member), x)
+            return rows.on_nested(lambda padded: self._forward_through_child(padded, member), x)
         r, s, bias = self.r_group, self.s_group, self.bias
-        members = _checks.check_rank_one(x, None, r, s, bias, self.member_dim)
-        rows, groups = _rows.rows_by_member(x, members, self.member_dim, member)
-        y = reference.around(self.linear, rows, r, s, bias, groups)
-        return unviewed(_rows.shaped_like(y, x))
+        members = checks.check_rank_one(x, None, r, s, bias, self.member_dim)
+        if member is not None:
+            batch = rows.by_member(x, members, member, self.member_dim, mode_of(x))
+        else:
+            batch = rows.by_stack(x, members) if self.member_dim else rows.in_blocks(x, members)
+        if batch.spec.layout != "stacked":
+            r, s, bias = gathered(group_of_each_row(batch.spec, batch.x, batch.routing), r, s, bias)
+        z = self.linear(batch.x * r)
+        y = z * s.to(z.dtype) if bias is None else z * s.to(z.dtype) + bias.to(z.dtype)
+        return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
 
     def extra_repr(self) -> str:
         text = (

@@ -43,8 +43,8 @@ class HasMembers(nn.Module):
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    options: Any = {"recurse": False, "remove_duplicate": False}
-    return dict([*module.named_parameters(**options), *module.named_buffers(**options)])
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(recurse=False, remove_duplicate=False)])
 
 
 def like(source: Tensor, values: Tensor) -> Tensor:

@@ -9,21 +9,29 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count
-from .._torch_internals import NeverBypassed
+from .._arguments.checks import check_count
+from .._arguments.indices import IndexLike
+from .._torch.modules import NeverBypassed
 from .members import HasMembers
 from .scale_init import check_init, init_scale_
 
+Child = nn.Linear | nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d
 _Layer = TypeVar("_Layer", bound="RankOneLayer")
 
 
 class Observer(Protocol):
     """Stands between a model and its rank-1 layers while `BatchEnsemble` checks the model."""
 
-    def call(self, layer: Any, forward: Callable[..., Tensor], x: Tensor, member: Any) -> Tensor:
+    def call(
+        self,
+        layer: "RankOneLayer",
+        forward: Callable[..., Tensor],
+        x: Tensor,
+        member: IndexLike | None,
+    ) -> Tensor:
         """The result of `forward(layer, x, member=member)`, as the model is to see it."""
 
-    def weight(self, layer: Any) -> Tensor:
+    def weight(self, layer: "RankOneLayer") -> Tensor:
         """The layer's shared weight, as the model is to see it. No layer reads it so."""
 
 
@@ -61,7 +69,7 @@ class RankOneLayer(NeverBypassed, HasMembers):
         self.num_estimators = check_count("num_estimators", num_estimators, 1)
         self.init = check_init(init)
 
-    def _create_parameters(self, child: Any, inputs: int, outputs: int, bias: bool) -> None:
+    def _create_parameters(self, child: Child, inputs: int, outputs: int, bias: bool) -> None:
         def for_each_member(width: int) -> nn.Parameter:
             return nn.Parameter(child.weight.new_empty(self.num_estimators, width))
 
@@ -72,13 +80,13 @@ class RankOneLayer(NeverBypassed, HasMembers):
         self.reset_parameters()
 
     @classmethod
-    def _arguments_like(cls, source: Any) -> dict[str, Any]:
+    def _arguments_like(cls, source: Child) -> dict[str, Any]:
         """The keyword arguments that build a layer of the shape of this torch layer."""
         raise NotImplementedError
 
     @classmethod
     def _from(
-        cls: type[_Layer], source: Any, members: int, init: str | float, keep_weights: bool
+        cls: type[_Layer], source: Child, members: int, init: str | float, keep_weights: bool
     ) -> _Layer:
         layer = cls(**cls._arguments_like(source), num_estimators=members, init=init)
         if hasattr(source, "padding_mode"):
@@ -86,14 +94,14 @@ class RankOneLayer(NeverBypassed, HasMembers):
         if not keep_weights:
             return layer
         for own, theirs in ((layer.weight, source.weight), (layer.bias, source.bias)):
-            if own is not None:
+            if own is not None and theirs is not None:
                 own.detach().copy_(theirs.detach())
                 own.requires_grad_(theirs.requires_grad)
         layer.inherited_bias = True
         return layer.train(source.training)
 
     @property
-    def child(self) -> Any:
+    def child(self) -> Child:
         return getattr(self, self.child_name)
 
     @property

@@ -2,7 +2,6 @@
 
 import math
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 _NAMED = ("normal", "signs", "ones")
 
 
-def check_init(init: Any) -> str | float:
+def check_init(init: object) -> str | float:
     if isinstance(init, str) and init in _NAMED:
         return init
     if isinstance(init, Real) and not isinstance(init, bool) and 0 <= float(init) < math.inf:

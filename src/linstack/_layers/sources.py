@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 
-def common_arguments(source: Any, kind: type[nn.Module]) -> dict[str, Any]:
+def common_arguments(source: nn.Module, kind: type[nn.Module]) -> dict[str, Any]:
     if not isinstance(source, kind):
         raise TypeError(f"expected an nn.{kind.__name__}, got {type(source).__name__}")
     weight: Any = source.weight
@@ -14,8 +14,8 @@ def common_arguments(source: Any, kind: type[nn.Module]) -> dict[str, Any]:
     return {"bias": source.bias is not None, "device": weight.device, "dtype": weight.dtype}
 
 
-def linear_arguments(linear: nn.Linear) -> dict[str, Any]:
+def linear_arguments(linear: nn.Module) -> dict[str, Any]:
     """The keyword arguments that build a layer like `linear`."""
     common = common_arguments(linear, nn.Linear)
-    outputs, inputs = linear.weight.shape
+    outputs, inputs = linear.weight.shape  # type: ignore[misc]
     return {"in_features": inputs, "out_features": outputs, **common}

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
-from .._checks import check_count
-from .._indices import IndexLike
-from .._torch_internals import parameter
+from .._arguments.checks import check_count
+from .._arguments.indices import IndexLike
+from .._torch.modules import attributes
 from ..functional import stacked_linear
 from .members import HasMembers
 from .sources import linear_arguments
@@ -45,8 +45,8 @@ class StackedLinearLayer(HasMembers):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.n_stacks = check_count("n_stacks", n_stacks, 1)
@@ -106,13 +106,9 @@ class StackedLinearLayer(HasMembers):
 
         See `functional.stacked_linear` for the subsets and for `reduce`.
         """
+        weight, bias = attributes(self, "weight", "bias")
         return stacked_linear(
-            x,
-            parameter(self, "weight"),
-            parameter(self, "bias"),
-            output_subset=output_subset,
-            stack_subset=stack_subset,
-            reduce=reduce,
+            x, weight, bias, output_subset=output_subset, stack_subset=stack_subset, reduce=reduce
         )
 
     def plain_member(self, member: int) -> nn.Module:

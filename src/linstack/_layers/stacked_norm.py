@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.types import Device
 
-from .._checks import check_count, check_stacked_features
-from .._torch_internals import unviewed
+from .._arguments.checks import check_count, check_stacked_features
+from .._torch.calls import never_compiled, unviewed
 from .members import HasMembers
 
 
@@ -60,8 +61,8 @@ class StackedLayerNorm(_StackedNorm, nn.LayerNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
         if len(shape) != 1:
@@ -117,8 +118,8 @@ class StackedBatchNorm1d(_StackedNorm, nn.BatchNorm1d):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -186,7 +187,8 @@ class StackedBatchNorm1d(_StackedNorm, nn.BatchNorm1d):
 
 @functools.cache
 def _guard_against_sync_batch_norm() -> None:
-    nn.modules.module.register_module_module_registration_hook(_keep_stacked_norm)
+    # The hook sees modules that are still being built, on which Dynamo would fail.
+    nn.modules.module.register_module_module_registration_hook(never_compiled(_keep_stacked_norm))
 
 
 def _keep_stacked_norm(parent: nn.Module, name: str, new: nn.Module | None) -> Any:

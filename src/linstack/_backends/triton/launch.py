@@ -1,13 +1,13 @@
 """What all launches share: the table of tiles, the precision, the device, and a last check."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-_MOST_PROGRAMS = (1 << 31) - 1  # CUDA's limit on a grid
+_MOST_PROGRAMS = (1 << 31) - 1  # This is CUDA's limit on a grid.
 
 
 class Tile(NamedTuple):
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-# By kernel and bytes of an element, never by the size of the batch.
+# The key is the kernel and the bytes of an element. A new batch size never needs a new tile.
 TILES = {
     ("product", 4): Tile(128, 64, 32, 4, 3),
     ("product", 2): Tile(128, 128, 32, 4, 4),
@@ -35,16 +35,16 @@ FULL_PRECISION = "bf16x6"
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)  # triton.cdiv takes ten times as long
+    return -(-a // b)  # `triton.cdiv` takes ten times as long.
 
 
-def dot_options(tile: Tile, x: Tensor) -> dict[str, Any]:
+def dot_options(tile: Tile, x: Tensor) -> dict[str, object]:
     if INTERPRETED:
         precision = "widened"
     elif x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         precision = FULL_PRECISION
     else:
-        precision = "tf32"  # means nothing to 16-bit operands
+        precision = "tf32"  # Triton ignores this for 16-bit operands.
     return {
         "HEIGHT": tile.height,
         "WIDTH": tile.width,
@@ -55,8 +55,10 @@ def dot_options(tile: Tile, x: Tensor) -> dict[str, Any]:
     }
 
 
-def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, **constants: Any) -> None:
-    """On the device of `like`, and on that device's current stream."""
+def launch(
+    kernel: triton.JITFunction, programs: int, like: Tensor, *arguments: object, **constants: object
+) -> None:
+    """Launch on the device of `like`, and on that device's current stream."""
     if programs > _MOST_PROGRAMS:
         raise RuntimeError(f"expected at most {_MOST_PROGRAMS} tiles in a call, got {programs}")
     if like.is_cuda and like.get_device() != torch.cuda.current_device():
@@ -67,7 +69,7 @@ def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, **constant
 
 
 def expect(like: Tensor, tensor: Tensor | None, *shape: int) -> None:
-    """A parameter may have been swapped since the forward pass checked it."""
+    """Check a tensor again: a parameter may have been swapped since the forward pass."""
     if tensor is not None and (
         tensor.shape != shape or tensor.dtype != like.dtype or tensor.device != like.device
     ):
@@ -78,7 +80,7 @@ def expect(like: Tensor, tensor: Tensor | None, *shape: int) -> None:
 
 
 def vectors(like: Tensor, tensor: Tensor | None, groups: int, width: int) -> Tensor | None:
-    """A row for each group is small enough to copy in the rare case that it is strided."""
+    """r, s or a bias, checked and contiguous. They are small and seldom strided, so we copy."""
     expect(like, tensor, groups, width)
     return tensor if tensor is None else tensor.contiguous()
 
@@ -86,7 +88,7 @@ def vectors(like: Tensor, tensor: Tensor | None, groups: int, width: int) -> Ten
 def weight_strides(
     like: Tensor, weight: Tensor, groups: int, rows: int, columns: int
 ) -> tuple[int, ...]:
-    """From group to group, from row to row, and from column to column."""
+    """The checked weight's strides between groups, rows and columns."""
     if weight.dim() == 2:
         expect(like, weight, rows, columns)
         return 0, *weight.stride()

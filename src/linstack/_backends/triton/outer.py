@@ -1,4 +1,4 @@
-"""`Kernel.outer_product`: each program sums one tile of dy.T @ x over a share of the rows.
+"""The parameters' gradients. Each program sums one tile of dy.T @ x over a share of the rows.
 
 Shares are written apart and then added in a fixed order. With no atomics, results repeat exactly.
 """
@@ -9,19 +9,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._groups import Groups
+from ..._op.spec import Gradients, Operands, Spec
 from .launch import TILES, ceil_div, dot_options, expect, launch, vectors, weight_strides
-from .rows import BATCH_DEPENDENT, dot, group_size, layout, row_strides, rows_at, span
+from .rows import BATCH_DEPENDENT, dot, group_size, grouping_of, row_strides, rows_at, span
 
-_PROGRAMS = 256  # enough to fill a large GPU
+_PROGRAMS = 256  # This many fill a large GPU.
 _LEAST_ROWS_A_SLICE = 256
 _ROUTED_ROWS_A_SLICE = 2048
 _ADD_UP_BLOCK = 128
 _SHARES = ["slices", "bands", "r_at", "s_at", "bias_at"]
-
-
-def sums_scale_gradients_from_rows(groups: Groups, dy: Tensor, weight: Tensor) -> bool:
-    return False
 
 
 @triton.jit
@@ -138,41 +134,36 @@ def _add_up(
     _add_up_one(bias_grad, s_size, shares + bias_at, slices, BLOCK)
 
 
-def _cut(groups: Groups, rows: int, weight: Tensor, tiles: int) -> tuple[int, int]:
+def _cut(spec: Spec, rows: int, weight: Tensor, tiles: int) -> tuple[int, int]:
     """Into how many bands to cut the groups, and into how many slices the rows of each."""
-    size, shared = groups.size, weight.dim() == 2
+    size, shared = spec.groups, weight.dim() == 2
     bands = min(size, ceil_div(_PROGRAMS, tiles)) if shared else size
     slices = min(ceil_div(_PROGRAMS, tiles * bands), rows // (size * _LEAST_ROWS_A_SLICE))
-    if groups.index is not None:  # one group may have all the rows
+    if spec.layout == "routed":  # One group may have all the rows.
         outputs, inputs = weight.shape[-2:]
         as_large_as_the_batch = rows * (inputs + outputs) // (2 * bands * inputs * outputs)
         slices = max(slices, min(rows // _ROUTED_ROWS_A_SLICE, as_large_as_the_batch))
     return bands, max(slices, 1)
 
 
-def outer_product(
-    groups: Groups,
-    x: Tensor,
-    dy: Tensor,
-    weight: Tensor,
-    r: Tensor | None,
-    s: Tensor | None,
-    weight_grad: Tensor | None,
-    r_grad: Tensor | None,
-    s_grad: Tensor | None,
-    bias_grad: Tensor | None,
-) -> None:
-    size, inputs, outputs = groups.size, x.shape[-1], dy.shape[-1]
+def outer_product(spec: Spec, operands: Operands, dy: Tensor, into: Gradients) -> None:
+    """Fill every gradient but that of x. With p = dy[g].T @ x[g] for each group g:
+
+    the weight's is p * outer(s[g], r[g]), summed over the groups if they share the weight;
+    r's is s[g] @ (p * weight), s's is (p * weight) @ r[g], and the bias's is dy[g].sum(0).
+    """
+    x, weight, r, s, *_ = operands
+    size, inputs, outputs = spec.groups, x.shape[-1], dy.shape[-1]
     _, by_output, by_input = weight_strides(dy, weight, size, outputs, inputs)
     expect(dy, x, *x.shape)
     for_weight, for_r, for_s, for_bias = (
-        gradient is not None for gradient in (weight_grad, r_grad, s_grad, bias_grad)
+        gradient is not None for gradient in (into.weight, into.r, into.s, into.bias)
     )
     tile = TILES["outer_product", dy.element_size()]
     output_tiles = ceil_div(outputs, tile.height)
     strips = ceil_div(inputs, tile.width) if for_weight or for_r or for_s else 0
-    where = layout(groups, x)
-    bands, slices = _cut(groups, where[-1], weight, output_tiles * max(strips, 1))
+    grouping = grouping_of(spec, operands)
+    bands, slices = _cut(spec, grouping.total, weight, output_tiles * max(strips, 1))
 
     weight_size, r_size, s_size = weight.numel(), size * inputs, size * outputs
     weight_count = slices * (bands if weight.dim() == 2 else 1)
@@ -186,18 +177,18 @@ def outer_product(
     largest = max(weight_size * (weight_count > 0), r_size, s_size)
     launch(
         _outer_product, (strips + for_bias) * output_tiles * bands * slices, dy,
-        x, *row_strides(groups, x, x),
-        dy, *row_strides(groups, x, dy),
+        x, *row_strides(size, x, x),
+        dy, *row_strides(size, x, dy),
         weight, by_output, by_input, vectors(dy, r, size, inputs), vectors(dy, s, size, outputs),
-        *where, inputs, outputs, strips, slices, bands,
-        weight_grad, int(is_final), shares, r_at, s_at, bias_at,
-        FOR_R=for_r, FOR_S=for_s, FOR_BIAS=int(for_bias), STACKED=x.dim() == 3,
+        *grouping, inputs, outputs, strips, slices, bands,
+        into.weight, int(is_final), shares, r_at, s_at, bias_at,
+        FOR_R=for_r, FOR_S=for_s, FOR_BIAS=int(for_bias), STACKED=spec.layout == "stacked",
         **dot_options(tile, dy),
     )  # fmt: skip
     launch(
         _add_up, ceil_div(largest, _ADD_UP_BLOCK), dy,
         shares, r_at, s_at, bias_at,
-        weight_grad, r_grad, s_grad, bias_grad,
+        into.weight, into.r, into.s, into.bias,
         weight_size, r_size, s_size,
         weight_count, r_count, s_count, slices,
         BLOCK=_ADD_UP_BLOCK,

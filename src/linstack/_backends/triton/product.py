@@ -1,4 +1,4 @@
-"""`Kernel.product`: each program takes some rows of one group to some outputs."""
+"""The product. Each program takes some rows of one group to some outputs."""
 
 import torch
 import triton
@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._groups import Groups
+from ..._op.spec import Operands, Spec
 from .launch import TILES, ceil_div, dot_options, launch, vectors, weight_strides
 from .rows import (
     BATCH_DEPENDENT,
     group_size,
-    layout,
+    grouping_of,
     row_strides,
     rows_at,
     rows_times_columns,
@@ -81,42 +81,29 @@ def _product(
         tl.store(at, z, row_inside[:, None] & column_inside[None, :])
 
 
-def product(
-    groups: Groups,
-    x: Tensor,
-    weight: Tensor,
-    transposed: bool,
-    input_scale: Tensor | None,
-    output_scale: Tensor | None,
-    bias: Tensor | None,
-    y: Tensor,
-    against: None,
-    folded: None,
-) -> None:
-    size, inputs, outputs = groups.size, x.shape[-1], y.shape[-1]
-    if y.dim() == 3 and y.shape[1] < size:
-        each = y.new_empty(y.shape[0], size, outputs)
-        product(groups, x, weight, transposed, input_scale, output_scale, bias, each, None, None)
+def product(spec: Spec, operands: Operands, y: Tensor) -> None:
+    """If y has one stack where there are several groups, it gets their sum."""
+    x, weight, r, s, bias, _ = operands
+    groups, inputs, outputs = spec.groups, x.shape[-1], y.shape[-1]
+    if spec.layout == "stacked" and y.shape[1] < groups:
+        each = y.new_empty(y.shape[0], groups, outputs)
+        product(spec, operands, each)
         torch.sum(each, 1, keepdim=True, out=y)
         return
-    if transposed:
-        by_group, by_input, by_output = weight_strides(x, weight, size, inputs, outputs)
-    else:
-        by_group, by_output, by_input = weight_strides(x, weight, size, outputs, inputs)
 
-    tile = TILES["product", x.element_size()]
-    *_, run, total = where = layout(groups, x)
-    leftover = min(max(total - size * run, 0), run)
-    tiles_a_group = ceil_div(run + leftover, tile.height)
-    tiles = size * tiles_a_group if groups.index is None else total // tile.height + size
+    tile, grouping = TILES["product", x.element_size()], grouping_of(spec, operands)
+    second_run = min(max(grouping.total - groups * grouping.run, 0), grouping.run)
+    tiles_a_group = ceil_div(grouping.run + second_run, tile.height)
+    is_routed = spec.layout == "routed"
+    tiles = grouping.total // tile.height + groups if is_routed else groups * tiles_a_group
     launch(
         _product, tiles * ceil_div(outputs, tile.width), x,
         x, *row_strides(groups, x, x),
         y, *row_strides(groups, x, y),
-        weight, by_group, by_output, by_input,
-        vectors(x, input_scale, size, inputs),
-        vectors(x, output_scale, size, outputs),
-        vectors(x, bias, size, outputs),
-        *where, inputs, outputs, tiles_a_group,
-        STACKED=x.dim() == 3, **dot_options(tile, x),
+        weight, *weight_strides(x, weight, groups, outputs, inputs),
+        vectors(x, r, groups, inputs),
+        vectors(x, s, groups, outputs),
+        vectors(x, bias, groups, outputs),
+        *grouping, inputs, outputs, tiles_a_group,
+        STACKED=spec.layout == "stacked", **dot_options(tile, x),
     )  # fmt: skip

@@ -1,32 +1,45 @@
-"""How kernels find the rows of a group, in each layout of `Groups`, and multiply them."""
+"""How kernels find the rows of a group, in each layout, and multiply them."""
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._groups import Groups
+from ..._op.spec import Operands, Spec
+from .sort import sorted_rows
 
-# Triton compiles anew when an integer argument becomes 1 or a multiple of 16. These follow the
-# batch size, so they are exempt.
+# Triton compiles anew when an integer argument becomes 1 or a multiple of 16. These arguments
+# change with the batch size, so the kernels tell Triton not to look at their values.
 BATCH_DEPENDENT = ["run", "total", "x_group", "y_group"]
 
 
-def layout(groups: Groups, x: Tensor) -> tuple[Any, ...]:
-    """The arguments order, starts, groups, run and total. Stacked rows are one run a group."""
-    if x.dim() == 3:
-        return None, None, groups.size, x.shape[0], x.shape[0] * groups.size
-    return groups.order, groups.starts, groups.size, groups.run, x.shape[0]
+class Grouping(NamedTuple):
+    """The kernels' arguments of these names. Stacked rows count as one run for each group."""
+
+    order: Tensor | None
+    starts: Tensor | None
+    groups: int
+    run: int
+    total: int
 
 
-def row_strides(groups: Groups, x: Tensor, rows: Tensor) -> tuple[int, int, int, int]:
-    """From group to group, as a count and its unit; from row to row; from column to column.
+def grouping_of(spec: Spec, operands: Operands) -> Grouping:
+    groups, rows = spec.groups, operands.x.shape[0]
+    if operands.routing is not None:
+        return Grouping(*sorted_rows(operands.routing, groups), groups, run=0, total=rows)
+    if spec.layout == "stacked":
+        return Grouping(None, None, groups, run=rows, total=rows * groups)
+    return Grouping(None, None, groups, spec.run, total=rows)
 
-    The unit tells Triton that the stride is aligned, though the count is exempt.
+
+def row_strides(groups: int, x: Tensor, rows: Tensor) -> tuple[int, int, int, int]:
+    """The strides of `rows` between groups (as a count and its unit), rows and columns.
+
+    Triton does not look at the count, so the unit is what tells it that the stride is aligned.
     """
-    if rows.shape[0] != x.shape[0] or (rows.dim() == 3 and rows.shape[1] not in (1, groups.size)):
+    if rows.shape[0] != x.shape[0] or (rows.dim() == 3 and rows.shape[1] not in (1, groups)):
         raise RuntimeError(f"expected the rows of {tuple(x.shape)}, got {tuple(rows.shape)}")
     if rows.dim() == 2:
         (row, column), group = rows.stride(), 0
@@ -75,7 +88,7 @@ def span(tile: tensor, SIZE: tl.constexpr) -> tensor:
 
 @triton.jit
 def dot(a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr) -> tensor:
-    if PRECISION == "widened":  # the interpreter cannot multiply bfloat16
+    if PRECISION == "widened":  # The interpreter cannot multiply bfloat16.
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
     else:
         sums = tl.dot(a, b, sums, input_precision=PRECISION)
@@ -98,7 +111,7 @@ def rows_times_columns(
 ) -> tensor:
     """One tile of (x * input_scale) @ weight.T, from pointers to its rows and columns."""
     sums = tl.zeros((x_rows.shape[0], weight_columns.shape[0]), tl.float32)
-    # A loop of one known step vanishes, and Triton then pipelines the caller's loop instead.
+    # Triton removes a loop that it knows to have one step, and pipelines the caller's loop instead.
     for first in range(0, 1 if ONE_STEP else inputs, DEPTH):
         k = first + tl.arange(0, DEPTH)
         deep, k = k < inputs, k.to(tl.int64)

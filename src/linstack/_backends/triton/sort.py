@@ -5,11 +5,12 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..._groups import Groups
+from ..._op.spec import Routing, SortedRows
 from .launch import launch
 
 _BLOCK = 2048
-# Each group reads the whole index twice. Up to here that beats the many launches of torch's sort.
+# In our kernel each group reads the whole index twice. Up to these sizes, that is faster than the
+# many launches of torch's sort.
 _MOST_ROWS, _MOST_READS = 1 << 16, 1 << 25
 
 
@@ -31,27 +32,17 @@ def _sort(
         position += tl.sum(mine)
 
 
-def prepare(groups: Groups) -> Groups:
-    index, size = groups.index, groups.size
-    assert index is not None
-    total = index.shape[0]
-    if total <= _MOST_ROWS and total * size <= _MOST_READS:
-        order, starts = index.new_empty(total), index.new_empty(size + 1)
-        launch(
-            _sort,
-            size + 1,
-            index,
-            index,
-            order,
-            starts,
-            total,
-            index.stride(0),
-            BLOCK=_BLOCK,
-            num_warps=8,
-        )
+def sorted_rows(routing: Routing, groups: int) -> SortedRows:
+    if routing.sorted is not None:
+        return routing.sorted
+    index, total = routing.index, routing.index.shape[0]
+    if total <= _MOST_ROWS and total * groups <= _MOST_READS:
+        order, starts = index.new_empty(total), index.new_empty(groups + 1)
+        arguments = index, order, starts, total, index.stride(0)
+        launch(_sort, groups + 1, index, *arguments, BLOCK=_BLOCK, num_warps=8)
     else:
         keys, order = index.int().sort(stable=True)
-        starts = torch.searchsorted(
-            keys, torch.arange(size + 1, dtype=keys.dtype, device=keys.device)
-        )
-    return Groups(size, 0, index, order, starts)
+        firsts = torch.arange(groups + 1, dtype=keys.dtype, device=keys.device)
+        starts = torch.searchsorted(keys, firsts)
+    routing.sorted = SortedRows(order, starts)
+    return routing.sorted

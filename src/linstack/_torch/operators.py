@@ -5,33 +5,28 @@ arguments or results change needs a new name.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 
+_R = TypeVar("_R")
 # `torch.library.custom_op` would import Dynamo, and add its own checks to every call.
 _LIBRARY = torch.library.Library("linstack", "DEF")
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
 
 
 def opaque(
-    name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
-) -> Callable[..., Any]:
+    name: str, schema: str, run: Callable[..., _R], allocate: Callable[..., _R]
+) -> Callable[..., _R]:
     """An operator that stays whole, and has no gradient. `allocate` makes its results, unfilled."""
-    operator = _defined(name, schema)
+    _LIBRARY.define(name + schema, tags=_TAGS)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, allocate, lib=_LIBRARY)
-    return operator
+    torch.library.register_fake(f"linstack::{name}", allocate, lib=_LIBRARY)
+    return getattr(torch.ops.linstack, name).default
 
 
-def composite(name: str, schema: str, run: Callable[..., Any]) -> Callable[..., Any]:
+def composite(name: str, schema: str, run: Callable[..., _R]) -> Callable[..., _R]:
     """An operator that hides `run` from Dynamo. The compiler gets the operators that it calls."""
-    operator = _defined(name, schema)
+    _LIBRARY.define(name + schema, tags=_TAGS)
     _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
-    return operator
-
-
-def _defined(name: str, schema: str) -> Any:
-    _LIBRARY.define(
-        name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-    )
     return getattr(torch.ops.linstack, name).default

@@ -2,12 +2,12 @@
 
 import operator
 from numbers import Real
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
-from ._torch_internals import surely, untraced
+from .._torch.calls import is_traced, surely, untraced
 
 
 class OperandError(RuntimeError, ValueError):
@@ -18,20 +18,20 @@ def _shape_error(name: str, expected: str, tensor: Tensor) -> OperandError:
     return OperandError(f"expected {name} of shape {expected}, got {tuple(tensor.shape)}")
 
 
-def check_count(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+def check_count(name: str, value: object, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < minimum:
+    if operator.index(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return operator.index(value)
 
 
-def check_amount(name: str, value: Any) -> None:
+def check_amount(name: str, value: object) -> None:
     if not (isinstance(value, (Real, Tensor)) and value >= 0):  # type: ignore[operator]
         raise ValueError(f"expected {name} to be a number from 0 up, got {value!r}")
 
 
-def check_module(model: Any) -> None:
+def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
 
@@ -40,12 +40,12 @@ def label(name: str, module: nn.Module) -> str:
     return f"{name or 'the model'} ({type(module).__name__})"
 
 
-def check_member_dim(member_dim: Any) -> None:
+def check_member_dim(member_dim: object) -> None:
     if member_dim != 0 and member_dim != -2:
         raise ValueError(f"member_dim must be 0 or -2, got {member_dim!r}")
 
 
-def check_tensor(name: str, value: Any) -> None:
+def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"expected {name} to be a tensor, got {type(value).__name__}")
 
@@ -53,7 +53,8 @@ def check_tensor(name: str, value: Any) -> None:
 def check_like_weight(
     weight: Tensor, x: Tensor, bias: Tensor | None, r: Tensor | None = None, s: Tensor | None = None
 ) -> None:
-    dtype, on_cpu = weight.dtype, weight.is_cpu  # `device` makes an object at each reading
+    # `is_cpu` is faster than `device`, which makes an object each time that it is read.
+    dtype, on_cpu = weight.dtype, weight.is_cpu
     for tensor in (x, bias, r, s):
         if tensor is not None and not (
             tensor.dtype is dtype and (tensor.is_cpu if on_cpu else tensor.device == weight.device)
@@ -65,11 +66,6 @@ def check_like_weight(
             )
 
 
-def check_reduce(reduce: Any) -> None:
-    if reduce not in ("sum", "mean", "logsumexp"):
-        raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
-
-
 def check_stack_dimension_remains(x: Tensor, index: Tensor) -> None:
     if index.dim() == 0 or (index.dim() < 2 and x.dim() < 3):
         raise ValueError(
@@ -78,11 +74,17 @@ def check_stack_dimension_remains(x: Tensor, index: Tensor) -> None:
         )
 
 
-@untraced
+# The next two checks run in every call. They ask about tracing themselves, and call a helper only
+# when something is wrong, because entering a Python function is a good part of a small call's time.
 def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) -> int | None:
     """Return the number of stacks, or None if no parameter has a stack axis."""
-    check_tensor("the input", x)
-    check_tensor("weight", weight)
+    if is_traced():
+        return untraced(check_stacked)(x, weight, bias, routed)
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)) or (
+        bias is not None and not isinstance(bias, Tensor)
+    ):
+        for name, value in (("the input", x), ("weight", weight), ("bias", bias)):
+            check_tensor(name, value)
     shape = weight.shape
     if len(shape) == 3:
         stacks, outputs, inputs = shape
@@ -92,7 +94,6 @@ def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) 
         raise _shape_error("weight", "(stacks, outputs, inputs) or (outputs, inputs)", weight)
 
     if bias is not None:
-        check_tensor("bias", bias)
         shape = bias.shape
         if stacks is None and len(shape) == 2:
             stacks = shape[0]
@@ -110,13 +111,41 @@ def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) 
             )
         if len(shape) < 1 or shape[-1] != inputs:
             raise _shape_error("an input", f"(..., {inputs})", x)
-    elif len(shape) < 2 or shape[-1] != inputs or (stacks and not _fits(shape[-2], stacks)):
+    elif len(shape) < 2 or shape[-1] != inputs or (stacks and stacks != shape[-2] != 1):
         raise _shape_error("an input", f"(..., {stacks or 'stacks'} or 1, {inputs})", x)
     return stacks
 
 
-def _fits(size: int, groups: int) -> bool:
-    return size == groups or size == 1
+def check_rank_one(
+    x: Tensor, weight: Tensor | None, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
+) -> int:
+    """Return the number of members. Without a weight, r and s give the sizes."""
+    if is_traced():
+        return untraced(check_rank_one)(x, weight, r, s, bias, member_dim)
+    if member_dim != 0 and member_dim != -2:
+        check_member_dim(member_dim)
+    if not (isinstance(x, Tensor) and isinstance(r, Tensor) and isinstance(s, Tensor)) or (
+        bias is not None and not isinstance(bias, Tensor)
+    ):
+        for name, value in (("the input", x), ("r", r), ("s", s), ("bias", bias)):
+            check_tensor(name, value)
+    r_shape, s_shape = r.shape, s.shape
+    if len(r_shape) != 2 or r_shape[0] == 0:
+        raise _shape_error("r", "(members, inputs) with at least one member", r)
+    members, inputs = r_shape
+    if len(s_shape) != 2 or s_shape[0] != members:
+        raise _shape_error("s", f"({members}, outputs)", s)
+    if weight is not None and weight.shape != (s_shape[1], inputs):
+        expected = f"({s_shape[1]}, {inputs}) for r {tuple(r_shape)} and s {tuple(s_shape)}"
+        raise _shape_error("weight", expected, weight)
+    if bias is not None and bias.shape != s_shape:
+        raise _shape_error("bias", f"{tuple(s_shape)}", bias)
+
+    shape = x.shape
+    if len(shape) < 2 or shape[-1] != inputs or (member_dim and members != shape[-2] != 1):
+        expected = f"(..., {members} or 1, {inputs})" if member_dim else f"(rows, ..., {inputs})"
+        raise _shape_error("an input", expected, x)
+    return members
 
 
 @untraced
@@ -141,37 +170,6 @@ def check_member_rows(x: Tensor, member: Tensor) -> None:
 
 
 @untraced
-def check_rank_one(
-    x: Tensor, weight: Tensor | None, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
-) -> int:
-    """Return the number of members. Without a weight, r and s give the sizes."""
-    if member_dim != 0:
-        check_member_dim(member_dim)
-    if not (isinstance(x, Tensor) and isinstance(r, Tensor) and isinstance(s, Tensor)):
-        for name, value in (("the input", x), ("r", r), ("s", s)):
-            check_tensor(name, value)
-    r_shape, s_shape = r.shape, s.shape
-    if len(r_shape) != 2 or r_shape[0] == 0:
-        raise _shape_error("r", "(members, inputs) with at least one member", r)
-    members, inputs = r_shape
-    if len(s_shape) != 2 or s_shape[0] != members:
-        raise _shape_error("s", f"({members}, outputs)", s)
-    if weight is not None and weight.shape != (s_shape[1], inputs):
-        expected = f"({s_shape[1]}, {inputs}) for r {tuple(r_shape)} and s {tuple(s_shape)}"
-        raise _shape_error("weight", expected, weight)
-    if bias is not None:
-        check_tensor("bias", bias)
-        if bias.shape != s_shape:
-            raise _shape_error("bias", f"{tuple(s_shape)}", bias)
-
-    shape = x.shape
-    if len(shape) < 2 or shape[-1] != inputs or (member_dim and not _fits(shape[-2], members)):
-        expected = f"(..., {members} or 1, {inputs})" if member_dim else f"(rows, ..., {inputs})"
-        raise _shape_error("an input", expected, x)
-    return members
-
-
-@untraced
 def check_images(x: Tensor, r: Tensor, spatial_dims: int) -> None:
     check_tensor("the input", x)
     if x.dim() != spatial_dims + 2 or x.shape[1] != r.shape[1]:
@@ -182,5 +180,5 @@ def check_images(x: Tensor, r: Tensor, spatial_dims: int) -> None:
 @untraced
 def check_stacked_features(x: Tensor, stacks: int, width: int) -> None:
     check_tensor("the input", x)
-    if x.dim() < 2 or x.shape[-1] != width or not _fits(x.shape[-2], stacks):
+    if x.dim() < 2 or x.shape[-1] != width or stacks != x.shape[-2] != 1:
         raise _shape_error("an input", f"(..., {stacks} or 1, {width})", x)

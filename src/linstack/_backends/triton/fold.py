@@ -1,22 +1,21 @@
-"""`Reducer` for stacked rows: each program takes one tile of the result through the stacks.
+"""Folds of stacked rows. Each program takes one tile of the result through the stacks.
 
 The backward pass recomputes z a chunk at a time, writes its gradient, and leaves the two products
 that follow to cuBLAS.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._groups import Groups
-from ..chunked import Chunk, chunks, fill_stacked_gradients
+from ..._op.spec import Gradients, Operands, Spec
+from ..aten.chunked import Chunk, chunks, fill_stacked_gradients
 from .launch import TILES, ceil_div, dot_options, expect, launch, vectors, weight_strides
 from .rows import row_strides, rows_times_columns, span
 
-_STACKS_A_PROGRAM = 8  # in the backward pass, whose chunks have few tiles
+# A chunk of the backward pass has few tiles, so its stacks are shared out among programs too.
+_STACKS_A_PROGRAM = 8
 
 
 @triton.jit(do_not_specialize=["x_group", "first_row", "rows", "first_strip", "strips"])
@@ -46,7 +45,7 @@ def _reduction(
         sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
     else:
         total = tl.load(y, inside, 0)
-        total = tl.where(total == float("-inf"), 0, total)  # then each term's gradient is zero
+        total = tl.where(total == float("-inf"), 0, total)  # Then each term's gradient is zero.
         upstream = tl.load(dy + results[:, None] * dy_row + columns[None, :] * dy_column, inside, 0)
         dz_stack = strips.to(tl.int64) * WIDTH
         dz += positions[:, None] * stacks * dz_stack + span(strip, WIDTH)[None, :]
@@ -69,9 +68,10 @@ def _reduction(
             z += tl.load(bias + stack * outputs + columns, column_inside, 0).to(tl.float32)[None, :]
         if dy is not None:
             tl.store(dz + stack * dz_stack, upstream * tl.exp(z - total), row_inside[:, None])
-        elif LOGSUMEXP:  # the sums are relative to the largest term so far
+        elif LOGSUMEXP:  # The sums are relative to the largest term so far.
             leads = z > largest
-            ratio = tl.exp(tl.where(z == largest, 0, -tl.abs(z - largest)))  # also inf - inf
+            # The test for equality avoids inf - inf.
+            ratio = tl.exp(tl.where(z == largest, 0, -tl.abs(z - largest)))
             sums = tl.where(leads, sums * ratio + 1, sums + ratio)
             largest = tl.where(leads, z, largest)
         else:
@@ -81,68 +81,50 @@ def _reduction(
         tl.store(y, largest + tl.log(sums) if LOGSUMEXP else sums, inside)
 
 
-def _run(
-    groups: Groups,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    logsumexp: bool,
+def fold(spec: Spec, operands: Operands, y: Tensor) -> None:
+    _launch(spec, operands, y, range(y.shape[0]), range(y.shape[1]))
+
+
+def fold_backward(
+    spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
+) -> None:
+    x, (results, outputs) = operands.x, dy.shape
+    expect(x, x, results, spec.groups, x.shape[-1])
+    width = TILES["reduction", x.element_size()].width
+
+    def z_gradient(chunk: Chunk) -> Tensor:
+        if y is None:
+            return chunk.gradient_of_sum(dy, x.dtype)
+        rows, columns = range(results)[chunk.rows], range(outputs)[chunk.columns]
+        dz = x.new_empty(len(rows), spec.groups, ceil_div(len(columns), width) * width)
+        _launch(spec, operands, y, rows, columns, dy=dy, dz=dz)
+        return dz[..., : len(columns)]
+
+    fill_stacked_gradients(z_gradient, chunks(spec, operands, dy), operands, into)
+
+
+def _launch(
+    spec: Spec,
+    operands: Operands,
     y: Tensor,
+    rows: range,
+    columns: range,
     dy: Tensor | None = None,
-    chunk: Chunk | None = None,
-) -> Any:
-    """The forward pass or, with `dy`, the gradient of one chunk of z."""
-    stacks, inputs, (results, outputs) = groups.size, x.shape[2], y.shape
-    tile = TILES["reduction", x.element_size()]
-    rows, columns, dz, stacks_a_program = range(results), range(outputs), None, stacks
-    if chunk is not None:
-        rows, columns, stacks_a_program = (
-            rows[chunk.rows],
-            columns[chunk.columns],
-            _STACKS_A_PROGRAM,
-        )
+    dz: Tensor | None = None,
+) -> None:
+    x, weight, stacks = operands.x, operands.weight, spec.groups
+    inputs, outputs, tile = x.shape[2], y.shape[1], TILES["reduction", x.element_size()]
     strips = ceil_div(len(columns), tile.width)
-    if chunk is not None:
-        dz = x.new_empty(len(rows), stacks, strips * tile.width)
+    stacks_a_program = stacks if dy is None else _STACKS_A_PROGRAM
     programs = ceil_div(len(rows), tile.height) * strips * ceil_div(stacks, stacks_a_program)
     launch(
         _reduction, programs, x,
-        x, *row_strides(groups, x, x),
+        x, *row_strides(stacks, x, x),
         weight, *weight_strides(x, weight, stacks, outputs, inputs),
-        vectors(x, bias, stacks, outputs),
+        vectors(x, operands.bias, stacks, outputs),
         y, dy, *((0, 0) if dy is None else dy.stride()), dz,
         stacks, inputs, outputs, stacks_a_program,
         rows.start, len(rows), columns.start // tile.width, strips,
-        LOGSUMEXP=logsumexp, SHARED=weight.dim() == 2, ONE_STEP=inputs <= tile.depth,
-        **dot_options(tile, x),
+        LOGSUMEXP=spec.epilogue.fold == "logsumexp", SHARED=weight.dim() == 2,
+        ONE_STEP=inputs <= tile.depth, **dot_options(tile, x),
     )  # fmt: skip
-    return None if dz is None else dz[..., : len(columns)]
-
-
-def reduce(
-    groups: Groups, x: Tensor, weight: Tensor, bias: Tensor | None, logsumexp: bool, y: Tensor
-) -> None:
-    _run(groups, x, weight, bias, logsumexp, y)
-
-
-def reduce_backward(
-    groups: Groups,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    logsumexp: bool,
-    y: Tensor,
-    dy: Tensor,
-    x_grad: Tensor | None,
-    weight_grad: Tensor | None,
-    bias_grad: Tensor | None,
-) -> None:
-    expect(x, x, y.shape[0], groups.size, x.shape[-1])
-
-    def z_gradient(chunk: Chunk) -> Tensor:
-        if logsumexp:
-            return _run(groups, x, weight, bias, True, y, dy, chunk)
-        return chunk.gradient_of_sum(dy, x.dtype)
-
-    gradients = x_grad, weight_grad, bias_grad
-    fill_stacked_gradients(z_gradient, chunks(groups, x, y), x, weight, gradients)

@@ -1,0 +1,175 @@
+#include "passes.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "schedule.h"
+
+namespace linstack {
+namespace {
+
+// Page faults can take a third of the time that it takes to fill a large fresh tensor.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(result.data);
+  const std::uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const std::uintptr_t last = (start + result.count() * sizeof(float)) / kHugePage * kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+void expect_sense(bool makes_sense) {
+  if (!makes_sense) throw std::runtime_error("the kernel does not compute this set of operands");
+}
+
+// (x * r) @ weights.T, with nowhere to put the result yet.
+Product product_of(const Call& call) {
+  Product job{};
+  job.grouping = call.grouping;
+  job.inputs = call.inputs;
+  job.outputs = call.outputs;
+  job.x = call.x;
+  job.weights = call.weights;
+  job.input_scale = call.r;
+  return job;
+}
+
+void set_result(Product& job, const Call& call, const Tensor& result) {
+  job.y = call.rows_of(result, job.outputs);
+  job.summed = result.rank == 3 && result.sizes[1] < job.grouping.groups;
+  expect_sense(!(job.summed && job.bias));
+  if (result.count() > 0 && job.y.column_stride != 1) result.fail("have contiguous rows");
+  ask_for_huge_pages(result);
+}
+
+// dy.T @ x, with nowhere to put the results yet.
+OuterProduct outer_product_of(const Call& call, const Rows& dy) {
+  OuterProduct job{};
+  job.grouping = call.grouping;
+  job.inputs = call.inputs;
+  job.outputs = call.outputs;
+  job.x = call.x;
+  job.dy = dy;
+  job.weights = call.weights;
+  job.r = call.r;
+  job.s = call.s;
+  return job;
+}
+
+template <class Job>
+void transpose_weights(Job& job) {
+  std::swap(job.inputs, job.outputs);
+  std::swap(job.weights.input_stride, job.weights.output_stride);
+}
+
+// The gradients of r and s usually follow from each member's dy.T @ x, which the weight's gradient
+// needs anyway. That costs a pass over the weight for each member, which is about as much as
+// multiplying it by a dozen rows. With fewer rows, it is cheaper to sum them from the rows: r's
+// gradient from x * ((dy * s) @ weight), and s's from dy * ((x * r) @ weight.T).
+bool sums_scale_gradients_from_rows(const Call& call) {
+  return std::min(call.inputs, call.outputs) >= 8 &&
+         call.grouping.total < 12 * call.grouping.groups;
+}
+
+void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
+                      const Gradients& into) {
+  const Index groups = call.grouping.groups;
+  float* r_grad = into.r.dense({groups, call.inputs});
+  float* s_grad = into.s.dense({groups, call.outputs});
+  expect_sense(call.weights.shared || !(call.r || call.s || into.r || into.s));
+  const bool from_rows = sums_scale_gradients_from_rows(call);
+
+  if (into.x || (from_rows && r_grad)) {
+    Product job = product_of(call);
+    transpose_weights(job);
+    job.x = dy;
+    job.input_scale = call.s;
+    job.output_scale = call.r;
+    set_result(job, call, into.x);
+    if (from_rows && r_grad) job.against = call.x, job.column_sums = r_grad;
+    run(kernels, job);
+  }
+  if (from_rows && s_grad) {
+    Product job = product_of(call);
+    job.against = dy;
+    job.column_sums = s_grad;
+    run(kernels, job);
+  }
+
+  OuterProduct job = outer_product_of(call, dy);
+  if (!from_rows) job.r_grad = r_grad, job.s_grad = s_grad;
+  job.bias_grad = into.bias.dense({groups, call.outputs});
+  if (!into.weight || into.weight.is_dense()) {
+    job.weight_grad = call.matrices_of(into.weight, call.outputs, call.inputs);
+  } else {
+    // The gradient's transpose is contiguous, and equals x.T @ dy.
+    expect_sense(!call.r && !call.s);
+    OuterProduct mirrored = outer_product_of(call, dy);
+    transpose_weights(mirrored);
+    std::swap(mirrored.x, mirrored.dy);
+    mirrored.weight_grad = call.matrices_of(into.weight.transposed(), call.inputs, call.outputs);
+    run(kernels, mirrored);
+  }
+  if (job.weight_grad || job.r_grad || job.s_grad || job.bias_grad) run(kernels, job);
+}
+
+// `result` is y or its gradient.
+Reduction reduction_of(const Call& call, const Tensor& result) {
+  const Index rows = call.grouping.total, results = result.sizes[0];
+  result.expect_shape({results, call.outputs});
+  expect_sense(result.count() > 0 && call.x_tensor.count() > 0 && rows % results == 0 &&
+               (call.is_stacked() ? results == call.x_tensor.sizes[0] : !!call.grouping.starts) &&
+               !call.r && !call.s);
+  Reduction job{};
+  job.grouping = call.grouping;
+  job.inputs = call.inputs;
+  job.outputs = call.outputs;
+  job.terms = rows / results;
+  job.logsumexp = call.fold == Fold::kLogsumexp;
+  job.x = call.x;
+  job.weights = call.weights;
+  job.bias = call.bias;
+  return job;
+}
+
+void reduction_backward(const Kernels& kernels, const Call& call, const Tensor& y, const Tensor& dy,
+                        const Gradients& into) {
+  Reduction job = reduction_of(call, dy);
+  const Index rows = job.grouping.total, groups = job.grouping.groups;
+  expect_sense(y || !job.logsumexp);
+  job.y = y.dense({dy.sizes[0], job.outputs});
+  job.dy = {static_cast<float*>(dy.data), 0, dy.strides[0], dy.strides[1]};
+  job.x_grad = call.is_stacked() ? into.x.dense({rows / groups, groups, job.inputs})
+                                 : into.x.dense({rows, job.inputs});
+  job.weight_grad = call.matrices_of(into.weight, job.outputs, job.inputs);
+  job.bias_grad = into.bias.dense({groups, job.outputs});
+  run(kernels, job);
+}
+
+}  // namespace
+
+void forward(const Kernels& kernels, const Call& call, const Tensor& y) {
+  expect_sense(!!y);
+  if (call.fold == Fold::kNone) {
+    Product job = product_of(call);
+    job.output_scale = call.s;
+    job.bias = call.bias;
+    set_result(job, call, y);
+    return run(kernels, job);
+  }
+  Reduction job = reduction_of(call, y);
+  job.y = y.dense({y.sizes[0], job.outputs});
+  run(kernels, job);
+}
+
+void backward(const Kernels& kernels, const Call& call, const Tensor& y, const Tensor& dy,
+              const Gradients& into) {
+  expect_sense(!!dy);
+  ask_for_huge_pages(into.weight);
+  if (call.fold != Fold::kNone) return reduction_backward(kernels, call, y, dy, into);
+  product_backward(kernels, call, call.rows_of(dy, call.outputs), into);
+}
+
+}  // namespace linstack

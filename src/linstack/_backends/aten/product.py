@@ -1,0 +1,103 @@
+"""The product in the fastest arrangement of torch's operators. Autograd can differentiate it."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..._op.reference import gathered, group_of_each_row
+from ..._op.spec import Operands, Spec
+from .packing import Packing
+
+# Up to this many elements, gathering a weight for each row beats sorting the rows.
+_GATHER_LIMIT_CPU = 1 << 19
+_GATHER_LIMIT_ACCELERATOR = 1 << 23
+
+
+def product(spec: Spec, operands: Operands) -> Tensor:
+    return BY_LAYOUT[spec.layout](spec, operands)
+
+
+def _stacked(spec: Spec, operands: Operands) -> Tensor:
+    if operands.weight.dim() == 2:
+        return with_shared_weight(operands)
+    x = operands.x.transpose(0, 1)
+    if x.shape[0] != spec.groups:
+        x = x.expand(spec.groups, -1, -1)
+    return _batched(x, operands.weight, operands.bias).transpose(0, 1)
+
+
+def _blocked(spec: Spec, operands: Operands) -> Tensor:
+    x, weight, r, s, bias, _ = operands
+    if r is None or s is None:  # Then there is a single group.
+        return F.linear(x, weight, None if bias is None else bias[0])
+    (rows, inputs), outputs, in_blocks = x.shape, weight.shape[0], spec.groups * spec.run
+    if rows < in_blocks:
+        return _row_by_row(spec, operands)
+    if rows > in_blocks:
+        parts = x.split([in_blocks, rows - in_blocks])
+        return torch.cat([_blocked(spec, operands._replace(x=part)) for part in parts])
+    # Scale whichever is smaller: each member's rows, or a copy of the weight for each member.
+    if 2 * inputs * outputs >= spec.run * (inputs + outputs):
+        return in_equal_blocks(spec, operands)
+    weights = weight * s.unsqueeze(2) * r.unsqueeze(1)
+    return _batched(x.view(spec.groups, spec.run, inputs), weights, bias).view(rows, outputs)
+
+
+def _row_by_row(spec: Spec, operands: Operands) -> Tensor:
+    x, weight, r, s, bias, routing = operands
+    index = group_of_each_row(spec, x, routing)
+    if weight.dim() == 2:
+        r, s, bias = gathered(index, r, s, bias)
+        return with_shared_weight(Operands(x, weight, r, s, bias))
+    if gathers_weights(x, weight):
+        bias = None if bias is None else bias.index_select(0, index)
+        return _batched(x.unsqueeze(1), weight.index_select(0, index), bias).squeeze(1)
+
+    packing = Packing(index, weight)
+    batch, blocks = packing.packed(x)
+    parts = [_batched(batch, weight, bias).flatten(0, 1)] if packing.depth else []
+    if blocks:
+        weights, biases = weight.unbind(), [None] * len(weight) if bias is None else bias.unbind()
+        parts += [F.linear(block, weights[k], biases[k]) for k, block in blocks.items()]
+    return packing.unpacked(parts)
+
+
+BY_LAYOUT = {"stacked": _stacked, "blocked": _blocked, "routed": _row_by_row}
+
+
+def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Takes (S, rows, I) to (S, rows, O)."""
+    if bias is None:
+        return torch.bmm(x, weight.mT)
+    if x.is_cpu and x.shape[2] > 32 and x.numel() > 1 << 16:  # MKL is slower when it also adds.
+        return torch.bmm(x, weight.mT).add_(bias.unsqueeze(1))
+    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+
+def with_shared_weight(operands: Operands) -> Tensor:
+    """One matrix product, where r, s and the bias broadcast against the rows."""
+    x, weight, r, s, bias, _ = operands
+    z = F.linear(x if r is None else x * r, weight)
+    if s is None:
+        return z if bias is None else z + bias
+    return z * s if bias is None else torch.addcmul(bias, z, s)
+
+
+def in_equal_blocks(spec: Spec, operands: Operands) -> Tensor:
+    """Blocked rows with exactly one run for each group."""
+    x, weight, r, s, bias, _ = operands
+    if r is not None and s is not None:
+        r, s = r.unsqueeze(1), s.unsqueeze(1)
+    blocks = x.view(spec.groups, spec.run, x.shape[1])
+    bias = None if bias is None else bias.unsqueeze(1)
+    return with_shared_weight(Operands(blocks, weight, r, s, bias)).flatten(0, 1)
+
+
+def gathers_weights(x: Tensor, weight: Tensor) -> bool:
+    """Whether routed rows are too few to sort, or their index cannot be read on the host."""
+    limit = _GATHER_LIMIT_CPU if x.is_cpu else _GATHER_LIMIT_ACCELERATOR
+    return (
+        x.shape[0] * weight.shape[1] * weight.shape[2] <= limit
+        or x.is_meta
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    )

@@ -1,0 +1,95 @@
+"""The plan of a call on a kernel. The plan allocates the results, and the kernel fills them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from .._op import reference
+from .._op.plan import Plan
+from .._op.spec import Gradients, Operands, Signature, Spec
+from . import results
+from .aten.product import product
+
+
+class Kernel(Protocol):
+    """Code that computes a `Spec` outside autograd. The operands may have any strides."""
+
+    def forward(self, spec: Spec, operands: Operands, y: Tensor, /) -> None:
+        """Fill y."""
+
+    def backward(
+        self, spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients, /
+    ) -> None:
+        """Fill the gradients that are not None. Only a logsumexp gets y, which is contiguous."""
+
+
+class SpecPlan(Plan):
+    """What the plans of a `Spec` have in common, in eager and in compiled code."""
+
+    def __init__(self, spec: Spec, signature: Signature) -> None:
+        self.spec, self.signature = spec, signature
+        self.order = results.order_of(spec, signature)
+        # The backward pass of a logsumexp recomputes the product, and divides by the result.
+        self.keeps_operands = spec.epilogue.fold is not None
+        self.keeps_result = spec.epilogue.fold == "logsumexp"
+
+    def plain(self, operands: Operands) -> Tensor:
+        return reference.finish(self.spec, product(self.spec, operands))
+
+
+class KernelPlan(SpecPlan):
+    """With `in_torch`, eager calls run that under autograd, and only compiled ones the kernel."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        signature: Signature,
+        kernel: Kernel,
+        in_torch: Callable[[Spec, Operands], Tensor] | None = None,
+    ) -> None:
+        super().__init__(spec, signature)
+        is_empty = 0 in signature.x_shape or 0 in signature.weight_shape
+        self.kernel = _EmptyFold() if spec.epilogue.fold and is_empty else kernel
+        self.in_torch = in_torch
+        self._shape, self._strides, self._dtype = results.form_of_result(spec, signature)
+
+    def forward(self, operands: Operands) -> Tensor:
+        y = operands.x.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
+        self.kernel.forward(self.spec, operands, y)
+        return y
+
+    def backward(
+        self, operands: Operands, y: Tensor | None, dy: Tensor, needed: Sequence[bool]
+    ) -> Gradients:
+        if y is not None:
+            # A saved-tensor hook may have changed the strides. They decide the order of each sum,
+            # and the product must come out exactly as it did in the forward pass.
+            x = _with_strides(operands.x, self.signature.x_strides)
+            weight = _with_strides(operands.weight, self.signature.weight_strides)
+            operands, y = operands._replace(x=x, weight=weight), y.contiguous()
+        gradients = results.empty_gradients(self.spec, operands, needed, self.order)
+        self.kernel.backward(self.spec, operands, y, dy, gradients)
+        return gradients
+
+
+def _with_strides(saved: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if saved.stride() == strides or saved.dim() != len(strides):
+        return saved
+    distinct = saved[tuple(slice(None if stride else 1) for stride in strides)]
+    return saved.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(saved.shape)
+
+
+class _EmptyFold:
+    """The kernel of a fold that has no rows, no terms or no outputs. No other kernel gets one."""
+
+    def forward(self, spec: Spec, operands: Operands, y: Tensor) -> None:
+        y.fill_(-math.inf if spec.epilogue.fold == "logsumexp" else 0)
+
+    def backward(
+        self, spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
+    ) -> None:
+        for gradient in into:
+            if gradient is not None:
+                gradient.zero_()

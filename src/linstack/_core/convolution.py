@@ -1,0 +1,158 @@
+"""A rank-1 ensemble around torch's convolution, with fewer tensors made and kept than autograd's.
+
+x is (N, C, ...). A scale or bias is (G, C), with a row for each of G equal blocks of the batch.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._op.plan import Plan, run_with_autograd
+from .._op.spec import Gradients, Operands
+
+# A member gets a weight and a call of its own only if its input and output have this many elements,
+# and this many for each element of the weight.
+_LEAST_BLOCK_CPU, _LEAST_BLOCK_ACCELERATOR = 1 << 19, 1 << 23
+_ELEMENTS_A_WEIGHT = 32
+
+
+class Geometry(NamedTuple):
+    """The last arguments of `torch.convolution`, in their order."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+
+def plain_scaled(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x * scale + bias, for G = N, in operators that any transform can follow."""
+    spread = (..., *[None] * (x.dim() - 2))
+    return x * scale[spread] if bias is None else x * scale[spread] + bias[spread]
+
+
+def weight_factors(
+    r: Tensor, s: Tensor, transposed: bool, groups: int, spatial_dims: int
+) -> Tensor:
+    """For each row of r and s, what multiplies the shared weight to give that member's."""
+    down, across = (t.unflatten(1, (groups, -1)) for t in ((r, s) if transposed else (s, r)))
+    factors = (down.unsqueeze(3) * across.unsqueeze(2)).flatten(1, 2)
+    return factors[(..., *[None] * spatial_dims)]
+
+
+def rank_one_convolution(operands: Operands, geometry: Geometry) -> Tensor:
+    x, weight, r, s, bias, _ = operands
+    assert r is not None
+    assert s is not None
+    if _is_cheaper_by_member(x, weight, s, geometry.transposed):
+        biases = [None] * len(r) if bias is None else bias.unbind()
+        factors = weight_factors(r, s, geometry.transposed, geometry.groups, x.dim() - 2)
+        parts = zip(x.chunk(len(r)), factors, biases, strict=True)
+        results = [torch.convolution(block, weight * f, b, *geometry) for block, f, b in parts]
+        return results[0] if len(results) == 1 else torch.cat(results)
+    if torch.is_grad_enabled():
+        # With two plans, autograd can free z before the convolution's backward pass begins.
+        z = run_with_autograd(*Operands(x, weight, r), _ScaleThenConvolve(geometry))
+        return run_with_autograd(*Operands(z, weight=s, bias=bias), _Scale())
+    z = torch.convolution(_scaled(x, r), weight, None, *geometry)
+    return _scaled(z, s, bias, out=z)
+
+
+def _is_cheaper_by_member(x: Tensor, weight: Tensor, s: Tensor, transposed: bool) -> bool:
+    """Whether to scale the weight for each block of rows, which leaves the batch alone."""
+    least = _LEAST_BLOCK_CPU if x.is_cpu else _LEAST_BLOCK_ACCELERATOR
+    if x.is_cpu and transposed:  # oneDNN adds the bias of such a convolution slowly.
+        least *= 8
+    blocks, out_channels = s.shape
+    block = x.numel() // blocks * (1 + out_channels / x.shape[1])
+    return block >= max(least, _ELEMENTS_A_WEIGHT * weight.numel())
+
+
+def _blocks(x: Tensor, count: int) -> Tensor:
+    return x.view(count, x.shape[0] // count, *x.shape[1:])
+
+
+def _spread(vectors: Tensor, x: Tensor) -> Tensor:
+    return vectors.view(vectors.shape[0], 1, vectors.shape[1], *[1] * (x.dim() - 2))
+
+
+def _scaled(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    out, count = torch.empty_like(x) if out is None else out, scale.shape[0]
+    # We add separately, because torch does not vectorise addcmul when two operands are broadcast.
+    blocks = torch.mul(_blocks(x, count), _spread(scale, x), out=_blocks(out, count))
+    if bias is not None:
+        blocks.add_(_spread(bias, x))
+    return out
+
+
+def _block_sums(x: Tensor, count: int) -> Tensor:
+    return _blocks(x, count).sum((1, *range(3, x.dim() + 1)))
+
+
+def _for_each_row(vectors: Tensor, x: Tensor) -> Tensor:
+    return vectors.repeat_interleave(x.shape[0] // vectors.shape[0], 0)
+
+
+class _Scale(Plan):
+    """x * weight + bias, where the weight is a scale."""
+
+    def forward(self, operands: Operands) -> Tensor:
+        return _scaled(operands.x, operands.weight, operands.bias)
+
+    def backward(
+        self, operands: Operands, y: Tensor | None, dy: Tensor, needed: Sequence[bool]
+    ) -> Gradients:
+        scale, (for_x, for_scale, _, _, for_bias) = operands.weight, needed
+        dbias = _block_sums(dy, len(scale)) if for_bias else None
+        products = dy * operands.x if for_scale else None
+        dscale = None if products is None else _block_sums(products, len(scale))
+        return Gradients(_scaled(dy, scale, out=products) if for_x else None, dscale, bias=dbias)
+
+    def plain(self, operands: Operands) -> Tensor:
+        x, scale, _, _, bias, _ = operands
+        bias = None if bias is None else _for_each_row(bias, x)
+        return plain_scaled(x, _for_each_row(scale, x), bias)
+
+
+class _ScaleThenConvolve(Plan):
+    """It recomputes x * r in the backward pass, where autograd would keep that beside x."""
+
+    keeps_operands = True
+
+    def __init__(self, geometry: Geometry) -> None:
+        self._geometry = geometry
+
+    def forward(self, operands: Operands) -> Tensor:
+        x, weight, r, *_ = operands
+        assert r is not None
+        return torch.convolution(_scaled(x, r), weight, None, *self._geometry)
+
+    def backward(
+        self, operands: Operands, y: Tensor | None, dy: Tensor, needed: Sequence[bool]
+    ) -> Gradients:
+        (x, weight, r, *_), (for_x, for_weight, for_r, *_) = operands, needed
+        assert r is not None
+
+        def gradient(of: int, inputs: Tensor) -> Tensor:
+            mask = [of == position for position in range(3)]
+            arguments = dy, inputs, weight, None, *self._geometry, mask
+            return torch.ops.aten.convolution_backward(*arguments)[of]
+
+        dweight = gradient(1, _scaled(x, r)) if for_weight else None
+        if not (for_x or for_r):
+            return Gradients(weight=dweight)
+        dscaled = gradient(0, x)
+        dr = _block_sums(dscaled * x, len(r)) if for_r else None
+        return Gradients(_scaled(dscaled, r, out=dscaled) if for_x else None, dweight, dr)
+
+    def plain(self, operands: Operands) -> Tensor:
+        x, weight, r, *_ = operands
+        assert r is not None
+        scaled = plain_scaled(x, _for_each_row(r, x))
+        return torch.convolution(scaled, weight, None, *self._geometry)

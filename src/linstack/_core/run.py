@@ -1,0 +1,48 @@
+"""Runs a `Spec` on its operands."""
+
+import torch
+from torch import Tensor
+
+from .._backends.aten.product import product
+from .._op import reference
+from .._op.plan import run_with_autograd
+from .._op.spec import Operands, Signature, Spec
+from .._torch.calls import Mode, is_watched, unviewed
+from . import compiled
+from .selection import UNKNOWN_TORCH, forced, plan_for, say_once
+
+
+def run(spec: Spec, operands: Operands, mode: Mode) -> Tensor:
+    """`reference.evaluate`, on the best backend or the forced one.
+
+    The result of a fold may be wider than x. The backward pass of a logsumexp reads its result, so
+    the user must get a copy.
+    """
+    name = forced.name
+    if mode != "eager" or name == "reference":
+        return unviewed(_run_without_a_plan(name, spec, operands, mode))
+    x, weight = operands.x, operands.weight
+    precision = torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None
+    signature = Signature(
+        x.shape, x.stride(), weight.shape, weight.stride(), x.dtype, x.device, precision
+    )
+    plan = plan_for(name, spec, signature)
+    if plan.in_torch is not None:
+        y = unviewed(plan.in_torch(spec, operands))
+    elif torch.is_grad_enabled():
+        y = run_with_autograd(*operands, plan)
+    else:
+        y = plan.forward(operands)
+    return y if plan.spec.epilogue == spec.epilogue else reference.finish(spec, y)
+
+
+def _run_without_a_plan(name: str, spec: Spec, operands: Operands, mode: Mode) -> Tensor:
+    if name == "reference":
+        return reference.evaluate(spec, operands)
+    # A compiled call gets the gradients of real numbers, which leave out the conjugates.
+    if mode == "compiled" and not operands.x.is_complex():
+        return compiled.run(name, spec, operands)
+    if UNKNOWN_TORCH and not is_watched():
+        say_once(UNKNOWN_TORCH)
+        return reference.finish(spec, product(spec, operands))
+    return reference.evaluate(spec, operands)

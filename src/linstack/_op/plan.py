@@ -1,0 +1,111 @@
+"""A plan runs one kind of call, forward and backward. One `autograd.Function` serves them all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._torch.calls import bare_apply, is_lazy_zero, mode_of
+from .spec import Gradients, Operands, Routing
+
+
+class Plan:
+    """A forward and a backward pass that are written by hand. It holds no tensors."""
+
+    # Unless this is set, x and the weight are kept only if a gradient of the product needs them,
+    # and the bias never is. As with `nn.Linear`, what is not kept may be changed in place.
+    keeps_operands = False
+    keeps_result = False
+    # Whether the passes call operators, for which torch's dispatcher unwraps any kind of tensor.
+    calls_operators = False
+
+    def forward(self, operands: Operands) -> Tensor:
+        raise NotImplementedError
+
+    def backward(
+        self, operands: Operands, y: Tensor | None, dy: Tensor, needed: Sequence[bool]
+    ) -> Gradients:
+        """`needed` has a flag for each field of `Gradients`."""
+        raise NotImplementedError
+
+    def plain(self, operands: Operands) -> Tensor:
+        """What `forward` computes, in operators that autograd and transforms can follow."""
+        raise NotImplementedError
+
+
+class _Planned(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        r: Tensor | None,
+        s: Tensor | None,
+        bias: Tensor | None,
+        routing: Routing | None,
+        plan: Plan,
+    ) -> Tensor:
+        y = plan.forward(Operands(x, weight, r, s, bias, routing))
+        for_x, for_weight, for_r, for_s, *_ = ctx.needs_input_grad
+        keeps_both = plan.keeps_operands or for_r or for_s
+        ctx.save_for_backward(
+            x if keeps_both or for_weight else None,
+            weight if keeps_both or for_x else None,
+            r,
+            s,
+            bias if plan.keeps_operands else None,
+            y if plan.keeps_result else None,
+        )
+        ctx.plan, ctx.routing = plan, routing
+        ctx.x_shape, ctx.weight_shape = x.shape, weight.shape
+        ctx.bias_shape = None if bias is None else bias.shape
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        # Dynamo arrives here if compiled code starts the backward pass of an eager call. We ask
+        # first, because `disable` imports Dynamo.
+        gradients = torch.compiler.disable(_gradients) if is_dynamo_compiling() else _gradients
+        return *gradients(ctx, dy), None, None
+
+
+# It takes the fields of `Operands`, and then the plan.
+run_with_autograd = bare_apply(_Planned)
+
+
+def _gradients(ctx: Any, dy: Tensor) -> Gradients:
+    x, weight, r, s, bias, y = ctx.saved_tensors
+    plan, needed = ctx.plan, ctx.needs_input_grad[:5]
+    x = _stand_in(ctx.x_shape, dy) if x is None else x
+    weight = _stand_in(ctx.weight_shape, dy) if weight is None else weight
+    is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
+    if is_readable and not torch.is_grad_enabled():
+        return plan.backward(Operands(x, weight, r, s, bias, ctx.routing), y, dy, needed)
+    if bias is None and ctx.bias_shape is not None:
+        bias = _stand_in(ctx.bias_shape, dy)
+    return _replayed(plan, Operands(x, weight, r, s, bias, ctx.routing), dy, needed)
+
+
+def _stand_in(shape: torch.Size, dy: Tensor) -> Tensor:
+    """Zeros in place of an operand that was not kept. No gradient that is needed depends on it."""
+    return torch.zeros((), dtype=dy.dtype, device=dy.device).expand(shape)
+
+
+def _replayed(plan: Plan, operands: Operands, dy: Tensor, needed: Sequence[bool]) -> Gradients:
+    """Repeat the forward pass in plain torch, and let autograd differentiate that.
+
+    This serves a backward pass that is itself differentiated, or whose dy a kernel cannot read.
+    """
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep apart operands that are one tensor, or that were computed from each other.
+        x, weight = (t.view_as(t) for t in operands[:2])
+        r, s, bias = (t if t is None else t.view_as(t) for t in operands[2:5])
+        views = zip((x, weight, r, s, bias), needed, strict=True)
+        # A stand-in has no history, so it does not require a gradient yet.
+        wanted = [view.requires_grad_() for view, need in views if need and view is not None]
+        y = plan.plain(Operands(x, weight, r, s, bias, operands.routing))
+    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+    return Gradients(*(next(found) if need else None for need in needed))

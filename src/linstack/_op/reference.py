@@ -1,0 +1,63 @@
+"""The equations in plain torch. They are the specification, and what transforms and exporters see.
+
+Nothing here branches on the size of the batch or on the values of an index.
+"""
+
+import math
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .spec import Operands, Routing, Spec
+
+_Scale = TypeVar("_Scale", bound=Tensor | None)
+
+
+def evaluate(spec: Spec, operands: Operands) -> Tensor:
+    return finish(spec, product(spec, operands))
+
+
+def product(spec: Spec, operands: Operands) -> Tensor:
+    x, weight, r, s, bias, routing = operands
+    if spec.layout != "stacked":
+        groups = group_of_each_row(spec, x, routing)
+        r, s, bias = gathered(groups, r, s, bias)
+        weight = weight if weight.dim() == 2 else weight.index_select(0, groups)
+    z = x if r is None else x * r
+    if weight.dim() == 2:
+        z = F.linear(z, weight)
+    elif spec.layout == "stacked":
+        z = (z.transpose(0, 1) @ weight.transpose(1, 2)).transpose(0, 1)
+    else:
+        z = (z.unsqueeze(1) @ weight.transpose(1, 2)).squeeze(1)
+    z = z if s is None else z * s
+    return z if bias is None else z + bias
+
+
+def finish(spec: Spec, z: Tensor) -> Tensor:
+    """Apply the epilogue to the product z."""
+    if spec.epilogue.fold is None:
+        return z
+    if spec.layout == "routed":
+        z = z.unflatten(0, (spec.results, spec.terms))
+    if spec.epilogue.fold == "sum":
+        return z.sum(1)
+    # Where every term is -inf, torch's own gradient is NaN. Ours is zero.
+    masked = (z == -math.inf).all(1)
+    return z.masked_fill(masked.unsqueeze(1), 0).logsumexp(1).masked_fill(masked, -math.inf)
+
+
+def group_of_each_row(spec: Spec, x: Tensor, routing: Routing | None) -> Tensor:
+    """For blocked or routed rows."""
+    if routing is not None:
+        return routing.index
+    return torch.arange(x.shape[0], device=x.device) // spec.run % spec.groups
+
+
+def gathered(
+    groups: Tensor, r: _Scale, s: _Scale, bias: Tensor | None
+) -> tuple[_Scale, _Scale, Tensor | None]:
+    """r, s and the bias with one row for each entry of `groups`."""
+    return tuple(p if p is None else p.index_select(0, groups) for p in (r, s, bias))  # type: ignore[return-value]

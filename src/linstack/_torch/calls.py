@@ -1,0 +1,138 @@
+"""Asks torch what surrounds a call: a compiler, a tracer, a transform or autocast."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal, ParamSpec, TypeAlias, TypeVar
+
+import torch
+from torch import _C, Tensor, nn
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from .names import MISSING
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_ORDINARY_TYPES = (Tensor, nn.Parameter)
+
+Mode: TypeAlias = Literal["eager", "compiled", "plain"]
+
+
+def mode_of(*tensors: Tensor | None) -> Mode:
+    """How a call on these tensors may run.
+
+    "eager": nothing watches the call, and a kernel can read every tensor.
+    "compiled": only `torch.compile` watches the call, and it can call kernels through operators.
+    "plain": only torch's own operators will do. Something else watches the call, or a tensor is a
+    subclass, has no storage, or is lazily negated.
+    """
+    if (
+        MISSING
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (_C._is_torch_function_mode_enabled() and _any_mode_but_default_device())
+    ):
+        return "plain"
+    # `is_compiling()` would be true in every thread while one thread compiles.
+    if is_dynamo_compiling():
+        are_ordinary = all(t is None or type(t) in _ORDINARY_TYPES for t in tensors)
+        # In torch 2.11, Dynamo takes the public `is_exporting()` for true in every compilation.
+        return "compiled" if are_ordinary and not torch.compiler._is_exporting_flag else "plain"
+    if _C._is_tracing() or _C._len_torch_dispatch_stack():
+        return "plain"
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _ORDINARY_TYPES or not _C._has_storage(tensor) or tensor.is_neg()
+        ):
+            return "plain"
+    return "eager"
+
+
+def _any_mode_but_default_device() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer, a transform or a dispatch mode follows the operations."""
+    if MISSING:
+        return is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return mode_of() != "eager"
+
+
+def surely(comparison: bool | torch.SymBool | Tensor) -> bool:
+    """Whether a comparison of sizes is known to hold.
+
+    It is not known in compiled code if a mask set a size, nor ever under `jit.trace`.
+    """
+    if comparison is True or comparison is False:
+        return comparison
+    if isinstance(comparison, Tensor):
+        return False
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
+
+    return guard_or_false(comparison)
+
+
+def _asks_each_device_about_autocast() -> bool:
+    return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "mps", "xpu"))
+
+
+# Torch's own test is much faster, but it forgets MPS.
+any_autocast_enabled: Callable[[], bool] = (
+    _asks_each_device_about_autocast
+    if MISSING or torch.backends.mps.is_built()
+    else _C._is_any_autocast_enabled
+)
+# Its result is true under `jit.trace`. Unlike the public test, it enters no Python function.
+is_traced: Callable[[], object] = (lambda: False) if MISSING else _C._get_tracing_state
+
+
+def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Hide a check from `jit.trace`, under which sizes are tensors and comparing them warns."""
+
+    @functools.wraps(check)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not (state := is_traced()):
+            return check(*args, **kwargs)
+        _C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            return check(*args, **kwargs)
+        finally:
+            _C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+    return run
+
+
+def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Tell Dynamo not to start compiling at `function`. `compiler.disable` would import Dynamo."""
+    if not MISSING:
+        eval_frame = _C._dynamo.eval_frame
+        skip = eval_frame._FrameAction.SKIP
+        strategy = eval_frame._FrameExecStrategy(skip, skip)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def unviewed(y: Tensor) -> Tensor:
+    """In distributed training, make autograd forget that `y` is a view. Nothing may use its base.
+
+    FSDP2 gathers the weights for the backward pass in a hook on `y`. If `y` is a view, an
+    activation that works in place drops that hook.
+    """
+    if MISSING or is_dynamo_compiling() or type(y) is not Tensor or not y._is_view():
+        return y
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (is_distributed and y.requires_grad) or is_watched():
+        return y
+    return torch.ops.aten._unsafe_view.default(y, y.shape)
+
+
+def is_lazy_zero(gradient: Tensor) -> bool:
+    """Whether autograd has passed zeros that have no memory."""
+    return gradient._is_zerotensor()
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply`, without the 5 µs in which it prepares for transforms. None reaches it."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

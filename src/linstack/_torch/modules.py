@@ -1,0 +1,105 @@
+"""Reads and edits the private tables in which a module keeps its parameters and hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as module_globals
+
+from .names import MISSING
+
+
+def attributes(module: nn.Module, *names: str) -> list[Any]:
+    """`getattr` for each name, but ten times faster for parameters and children."""
+    parameters, children = module._parameters, module._modules
+    found: list[object] = []
+    for name in names:
+        if name in parameters:
+            found.append(parameters[name])
+        else:
+            found.append(children[name] if name in children else getattr(module, name))
+    return found
+
+
+def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Tensor | None:
+    """The module's weight, if calling it surely runs the `forward` of `kind` and no hook."""
+    if (
+        MISSING
+        or type(module) is not kind
+        or "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+    ):
+        return None
+    own = module._parameters
+    if "weight" in own and "bias" in own:
+        weight, bias = own["weight"], own["bias"]
+    else:
+        weight, bias = attributes(module, "weight", "bias")
+    return weight if allows_bias or bias is None else None
+
+
+def call_changers(module: nn.Module) -> list[object]:
+    """What was attached to this one module to change its calls: hooks, or another `forward`."""
+    tables = module._forward_pre_hooks, module._forward_hooks
+    found = [
+        hook
+        for table in (*tables, module._backward_pre_hooks, module._backward_hooks)
+        for hook in table.values()
+    ]
+    found += [module.forward] if "forward" in module.__dict__ else []
+    return [hook for hook in found if hook is not _marker_hook]
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, object]]:
+    """The dictionaries that hold the hooks around a call, and their options."""
+    return [
+        table
+        for name, table in vars(module).items()
+        if name.startswith(("_forward_", "_backward_")) and isinstance(table, dict)
+    ]
+
+
+def remove_hooks(module: nn.Module, which: Callable[[object], bool]) -> None:
+    tables = hook_tables(module)
+    for key in [key for table in tables for key, hook in table.items() if which(hook)]:
+        for table in tables:
+            table.pop(key, None)
+    for key, wrapped in list(module._load_state_dict_pre_hooks.items()):
+        if which(getattr(wrapped, "hook", wrapped)):
+            del module._load_state_dict_pre_hooks[key]
+
+
+_MARKER_KEY = -1  # Torch numbers its own hooks from 0.
+
+
+def _marker_hook(module: nn.Module, args: tuple[object, ...]) -> None:
+    return None
+
+
+class NeverBypassed(nn.Module):
+    """A module whose `forward` torch's fused transformer path must not skip.
+
+    In eval mode `nn.TransformerEncoderLayer` reads `linear1.weight` instead of calling `linear1`,
+    unless some submodule has a hook. So this one carries an idle hook, which is never pickled.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._forward_pre_hooks[_MARKER_KEY] = _marker_hook
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["_forward_pre_hooks"] = hooks = state["_forward_pre_hooks"].copy()
+        hooks.pop(_MARKER_KEY, None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forward_pre_hooks[_MARKER_KEY] = _marker_hook

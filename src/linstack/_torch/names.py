@@ -1,0 +1,46 @@
+"""The private names that linstack needs from torch. tests/test_torch_internals.py covers each.
+
+On a torch that lacks one of them, every call runs in torch's own operators.
+"""
+
+import operator
+
+import torch
+
+PRIVATE_NAMES = (
+    "_C._are_functorch_transforms_active",
+    "_C._dynamo",
+    "_C._dynamo.eval_frame._FrameAction",
+    "_C._dynamo.eval_frame._FrameExecStrategy",
+    "_C._get_tracing_state",
+    "_C._has_storage",
+    "_C._is_any_autocast_enabled",
+    "_C._is_torch_function_mode_enabled",
+    "_C._is_tracing",
+    "_C._len_torch_dispatch_stack",
+    "_C._set_tracing_state",
+    "Tensor._is_view",
+    "Tensor._is_zerotensor",
+    "autograd.forward_ad._current_level",
+    "compiler._is_exporting_flag",
+    "nn.modules.module._global_backward_hooks",
+    "nn.modules.module._global_backward_pre_hooks",
+    "nn.modules.module._global_forward_hooks",
+    "nn.modules.module._global_forward_pre_hooks",
+    "ops.aten._unsafe_view",
+    "overrides._get_current_function_mode_stack",
+)
+
+
+def _exists(name: str) -> bool:
+    try:
+        operator.attrgetter(name)(torch)
+    except AttributeError:
+        return False
+    return True
+
+
+MISSING = ", ".join(f"torch.{name}" for name in PRIVATE_NAMES if not _exists(name))
+# `torch.distributions` draws with these two. We only compare with them, so None does no harm.
+sample_gamma = getattr(torch, "_standard_gamma", None)
+sample_dirichlet = getattr(torch, "_sample_dirichlet", None)
