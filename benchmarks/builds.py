@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 
 from linstack._backends import cpu
+from linstack._core.memos import memo_under
 from linstack._core.selection import plan_for
 
 from . import timing
@@ -36,6 +37,7 @@ class _OnBuild(Candidate):
     def context(self) -> Iterator[None]:
         with mock.patch.object(cpu, "EXTENSION", self.extension):
             plan_for.cache_clear()
+            memo_under.cache_clear()
             yield
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from linstack.functional import stacked_linear
@@ -94,4 +95,32 @@ MEAN_SHARED = _table(
 )
 SUM_PER_STACK = _table(
     "sum-per-stack", False, "sum", [_SHAPES[0], (1024, 64, 64, 1), (256, 10, 256, 256)]
+)
+
+
+def _build_with_one_input(shape: Shape, like: dict[str, Any]) -> Case:
+    rows, stacks, inputs, outputs = shape
+    layer = original_stacked()(stacks, inputs, outputs, **like)
+    weight, bias = parameters = layer.weight, layer.bias
+    x = torch.randn(rows, 1, inputs, **like)
+    calls = {
+        OURS: lambda x: stacked_linear(x, weight, bias, reduce="sum"),
+        "weights summed first": lambda x: F.linear(x.squeeze(1), weight.sum(0), bias.sum(0)),
+        "eager": lambda x: layer(x.expand(-1, stacks, -1)).sum(1),
+    }
+    return Case(
+        {name: functools.partial(Candidate, call, x, parameters) for name, call in calls.items()},
+        lambda x: F.linear(x.squeeze(1), weight.double().sum(0), bias.double().sum(0)),
+        2.0 * rows * inputs * outputs,
+    )
+
+
+SUM_OF_ONE_INPUT = Table(
+    "sum-one-input",
+    "rows, S, I, O",
+    [_SHAPES[0], (256, 10, 256, 256), (1024, 64, 64, 8)],
+    _build_with_one_input,
+    ["eager", "weights summed first"],
+    targets=[Target("weights summed first", mode, 1) for mode in ("forward", "train")],
+    backends=False,
 )

@@ -1,6 +1,6 @@
 """Every table, by name."""
 
-from . import compiled, convolution, dense, ensembles, models, rank_one, reduction, routed
+from . import compiled, convolution, dense, ensembles, models, rank_one, reduction, routed, small
 
 MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
 LAYERS = [
@@ -8,6 +8,8 @@ LAYERS = [
     routed.SKEWED,
     reduction.MEAN_SHARED,
     reduction.SUM_PER_STACK,
+    reduction.SUM_OF_ONE_INPUT,
+    *small.TABLES,
     ensembles.ENSEMBLES,
     *compiled.TABLES,
     *convolution.TABLES,

@@ -32,14 +32,20 @@ class Call {
   Rows x;
   Weights weights;
   const float *r, *s, *bias;
+  bool has_scales;  // The address of an empty r or s may be null.
 
   Call(PyObject* spec, PyObject* operands) : x_tensor("x", LINSTACK_ATTRIBUTE(operands, x).get()) {
     read_fold(LINSTACK_ATTRIBUTE(spec, epilogue).get());
     read_grouping(spec, LINSTACK_ATTRIBUTE(operands, routing).get());
     read_weights(Tensor("weight", LINSTACK_ATTRIBUTE(operands, weight).get()));
     x = rows_of(x_tensor, inputs);
-    r = vectors_of(Tensor("r", LINSTACK_ATTRIBUTE(operands, r).get()), inputs);
-    s = vectors_of(Tensor("s", LINSTACK_ATTRIBUTE(operands, s).get()), outputs);
+    const Tensor r_tensor("r", LINSTACK_ATTRIBUTE(operands, r).get());
+    const Tensor s_tensor("s", LINSTACK_ATTRIBUTE(operands, s).get());
+    has_scales = r_tensor || s_tensor;
+    if (has_scales && !(r_tensor && s_tensor && weights.shared))
+      r_tensor.fail("come with s and a shared weight");
+    r = vectors_of(r_tensor, inputs);
+    s = vectors_of(s_tensor, outputs);
     bias = vectors_of(Tensor("bias", LINSTACK_ATTRIBUTE(operands, bias).get()), outputs);
   }
 
@@ -100,11 +106,14 @@ class Call {
     index.expect_shape({rows});
     const auto* values = static_cast<const Index*>(index.data);
     starts_.assign(groups + 2, 0);
+    grouping.empty_groups = groups;
     for (Index row = 0; row < rows; ++row) {
       const Index group = values[row * index.strides[0]];
       if (group < 0 || group >= groups)
         index.fail("lie below " + std::to_string(groups) + ", got " + std::to_string(group));
-      ++starts_[group + 2];
+      const Index count = ++starts_[group + 2];
+      grouping.empty_groups -= count == 1;
+      grouping.most_rows = std::max(grouping.most_rows, count);
     }
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     order_.resize(rows);

@@ -78,7 +78,7 @@ void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
   const Index groups = call.grouping.groups;
   float* r_grad = into.r.dense({groups, call.inputs});
   float* s_grad = into.s.dense({groups, call.outputs});
-  expect_sense(call.weights.shared || !(call.r || call.s || into.r || into.s));
+  expect_sense(call.has_scales || !(into.r || into.s));
   const bool from_rows = sums_scale_gradients_from_rows(call);
 
   if (into.x || (from_rows && r_grad)) {
@@ -105,7 +105,7 @@ void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
     job.weight_grad = call.matrices_of(into.weight, call.outputs, call.inputs);
   } else {
     // The gradient's transpose is contiguous, and equals x.T @ dy.
-    expect_sense(!call.r && !call.s);
+    expect_sense(!call.has_scales);
     OuterProduct mirrored = outer_product_of(call, dy);
     transpose_weights(mirrored);
     std::swap(mirrored.x, mirrored.dy);
@@ -121,7 +121,7 @@ Reduction reduction_of(const Call& call, const Tensor& result) {
   result.expect_shape({results, call.outputs});
   expect_sense(result.count() > 0 && call.x_tensor.count() > 0 && rows % results == 0 &&
                (call.is_stacked() ? results == call.x_tensor.sizes[0] : !!call.grouping.starts) &&
-               !call.r && !call.s);
+               !call.has_scales);
   Reduction job{};
   job.grouping = call.grouping;
   job.inputs = call.inputs;

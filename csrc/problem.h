@@ -37,10 +37,20 @@ struct Grouping {
   Index groups, run, total;
   const Index* order;
   const Index* starts;
+  Index empty_groups = 0, most_rows = 0;  // These are counted only for routed rows.
+
+  // The mean is over the groups that have any rows.
+  Index mean_rows() const { return ceil_div(total, std::max<Index>(groups - empty_groups, 1)); }
 
   Index count(Index group) const {
     if (starts) return starts[group + 1] - starts[group];
     return segment_size(group) + segment_size(group + groups);
+  }
+
+  // `group`, or the next one that has routed rows. Past the last of those, it is `groups`.
+  Index first_with_rows(Index group) const {
+    if (!starts || group == groups || starts[group + 1] > starts[group]) return group;
+    return std::upper_bound(starts + group, starts + groups + 1, starts[group]) - starts - 1;
   }
 
   Index segment_size(Index segment) const {
@@ -147,7 +157,9 @@ class Cursor {
   Run take(Index limit) {
     while (left_.size() == 0) {
       if (group_ + 1 >= end_) return {};
-      left_ = piece(grouping_->count(++group_), task_->slice, task_->slices);
+      group_ = grouping_->first_with_rows(group_ + 1);
+      if (group_ >= end_) return {};
+      left_ = piece(grouping_->count(group_), task_->slice, task_->slices);
     }
     const Run run = grouping_->run_at(group_, left_.begin, std::min(limit, left_.size()));
     left_.begin += run.count;

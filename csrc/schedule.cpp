@@ -9,20 +9,21 @@ namespace linstack {
 namespace {
 
 // Rough costs in cycles. They only have to rank ways of cutting one job.
-constexpr double kCopyCost = 0.5;           // to read a float from memory and pack it
-constexpr double kRowCost = 8;              // to find a row
-constexpr double kExpCost = 8;              // to take a vector into a logsumexp
-constexpr double kPartialCost = 1.5;        // to write a float of a partial sum and add it in later
-constexpr double kPartialFloats = 8 << 20;  // the most that the copies of a result may take
+constexpr double kCopyCost = 0.5;     // to read a float from memory and pack it
+constexpr double kRowCost = 8;        // to find a row
+constexpr double kExpCost = 8;        // to take a vector into a logsumexp
+constexpr double kPartialCost = 1.5;  // to write a float of a partial sum and add it in later
+// The extra copies of a result may take this many floats, or this many for each thread if that is
+// more. Without the second, a job with a large result would have too few tasks for many threads.
+constexpr double kPartialFloats = 8 << 20, kPartialFloatsAThread = 1 << 20;
 
 template <class Job>
 Grid whole(const Job& job, Cuts granules) {
   const Grouping& grouping = job.grouping;
   const Index mean = ceil_div(grouping.total, grouping.groups);
-  Index most = mean;
-  for (Index group = 0; grouping.starts && group < grouping.groups; ++group)
-    most = std::max(most, grouping.count(group));
-  return {{grouping.groups, mean, job.outputs, job.inputs}, granules, most};
+  return {{grouping.groups, mean, job.outputs, job.inputs},
+          granules,
+          std::max(mean, grouping.most_rows)};
 }
 
 double multiply_cost(const Kernels& kernels, const Extent& task) {
@@ -49,8 +50,24 @@ struct WeightCopies {
 // What each task pays for the extra copies of a result.
 double partial_cost(const Grid& grid, Index floats, Index copies) {
   const double extra = static_cast<double>(floats) * (copies - 1);
-  return extra > kPartialFloats ? std::numeric_limits<double>::infinity()
-                                : kPartialCost * extra / grid.tasks();
+  return extra > std::max(kPartialFloats, kPartialFloatsAThread * grid.threads)
+             ? std::numeric_limits<double>::infinity()
+             : kPartialCost * extra / grid.tasks();
+}
+
+// Where most groups have no rows, their sums in double would take longer than all else.
+bool has_few_routed_rows(const Grouping& grouping) {
+  return grouping.starts && 4 * grouping.total <= grouping.groups && grouping.most_rows <= 32;
+}
+
+void sum_bias_gradient_in_place(const OuterProduct& job) {
+  const Grouping& grouping = job.grouping;
+  std::fill_n(job.bias_grad, grouping.groups * job.outputs, 0.f);
+  const Task everything{{0, grouping.groups}, 0, 1, {}, {}};
+  Cursor cursor(grouping, everything, everything.groups);
+  for (Run row; (row = cursor.take(1)).count;)
+    for (Index output = 0; output < job.outputs; ++output)
+      job.bias_grad[row.group * job.outputs + output] += *job.dy.at(row, output);
 }
 
 }  // namespace
@@ -58,7 +75,9 @@ double partial_cost(const Grid& grid, Index floats, Index copies) {
 void run(const Kernels& kernels, const Product& job) {
   if (job.outputs == 0) return;
   const auto cost = [&](const Grid& grid) {
-    const Extent task = grid.task_extent();
+    Extent task = grid.task_extent();
+    // Where the groups outnumber the rows, most are empty and cost nothing.
+    task.groups *= std::min(1., static_cast<double>(job.grouping.total) / job.grouping.groups);
     const double matrices = job.weights.shared ? 1 : task.groups;
     const double passes = std::ceil(task.outputs / kernels.block_columns);
     const double floats = matrices * task.outputs * task.inputs +
@@ -73,13 +92,18 @@ void run(const Kernels& kernels, const Product& job) {
   });
 }
 
-void run(const Kernels& kernels, const OuterProduct& job) {
+void run(const Kernels& kernels, OuterProduct job) {
   const Index groups = job.grouping.groups;
   if (job.outputs == 0) {
     if (job.r_grad) std::fill_n(job.r_grad, groups * job.inputs, 0.f);
     return;
   }
   const bool only_bias = !job.weight_grad && !job.r_grad && !job.s_grad;
+  if (job.bias_grad && has_few_routed_rows(job.grouping)) {
+    sum_bias_gradient_in_place(job);
+    job.bias_grad = nullptr;
+    if (only_bias) return;
+  }
   const WeightCopies copies(job);
   const auto cost = [&](const Grid& grid) {
     Extent task = grid.task_extent();
@@ -110,8 +134,7 @@ void run(const Kernels& kernels, const OuterProduct& job) {
   add_up(weight, r, s, bias);
 }
 
-void run(const Kernels& kernels, const Reduction& given) {
-  Reduction job = given;
+void run(const Kernels& kernels, Reduction job) {
   const Index groups = job.grouping.groups, rows = job.grouping.total;
   const bool backward = job.dy.data;
   std::unique_ptr<float[]> exp_sums;

@@ -7,7 +7,7 @@
 namespace linstack {
 
 void run(const Kernels& kernels, const Product& job);
-void run(const Kernels& kernels, const OuterProduct& job);
-void run(const Kernels& kernels, const Reduction& job);
+void run(const Kernels& kernels, OuterProduct job);
+void run(const Kernels& kernels, Reduction job);
 
 }  // namespace linstack

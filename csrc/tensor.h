@@ -32,10 +32,10 @@ inline Owned owned(PyObject* object) {
 }
 
 // The attribute of a name that is made once, at its first use.
-#define LINSTACK_ATTRIBUTE(object, name)                                               \
-  owned(PyObject_GetAttr(object, [] {                                                  \
+#define LINSTACK_ATTRIBUTE(object, name)                                                  \
+  owned(PyObject_GetAttr(object, [] {                                                     \
     static PyObject* const interned = owned(PyUnicode_InternFromString(#name)).release(); \
-    return interned;                                                                   \
+    return interned;                                                                      \
   }()))
 
 inline Index to_index(PyObject* number) {
@@ -89,8 +89,10 @@ struct Tensor {
     data = reinterpret_cast<void*>(address);
     // A tensor whose storage was freed reports its bare offset as its address.
     if (address < (std::uintptr_t{1} << 40) && count() > 0) {
-      const Owned offset = owned(PyObject_CallNoArgs(LINSTACK_ATTRIBUTE(tensor, storage_offset).get()));
-      if (address == 0 || address == static_cast<std::uintptr_t>(to_index(offset.get())) * type.bits / 8)
+      const Owned offset =
+          owned(PyObject_CallNoArgs(LINSTACK_ATTRIBUTE(tensor, storage_offset).get()));
+      if (address == 0 ||
+          address == static_cast<std::uintptr_t>(to_index(offset.get())) * type.bits / 8)
         fail("hold data, but its storage is empty");
     }
   }

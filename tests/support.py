@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from linstack._backends import cpu
 from linstack._backends.kernel_plan import KernelPlan
+from linstack._core.memos import memo_under
 from linstack._core.selection import plan_for
 
 ROOT = Path(__file__).parent.parent
@@ -185,12 +186,11 @@ def load_extension(path):
 @contextlib.contextmanager
 def on_extension(extension):
     """Put another build, or another instruction set, behind the "cpu" backend."""
-    with mock.patch.object(cpu, "EXTENSION", extension):
-        plan_for.cache_clear()
-        try:
-            yield
-        finally:
-            plan_for.cache_clear()
+    with mock.patch.object(cpu, "EXTENSION", extension), contextlib.ExitStack() as stack:
+        for cache in (plan_for, memo_under):
+            cache.cache_clear()
+            stack.callback(cache.cache_clear)
+        yield
 
 
 def run_python(*arguments, **options):

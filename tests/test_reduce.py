@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+import os
+import subprocess
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from linstack._backends.aten import chunked
 from linstack.functional import stacked_linear
 
 from .support import (
+    ROOT,
     SAVED_LAYOUTS,
     assert_as_accurate_as_torch,
     peak_bytes,
@@ -106,6 +109,27 @@ def test_a_reduction_of_nothing_has_no_gradient(backend, reduce, weight_shape, b
     y, *gradients = results(function, operands, backend.randn(2, 5))
     assert_close(y, getattr(torch, reduce)(y.new_empty(2, 0, 5), 1), equal_nan=True)
     assert_close(gradients, [torch.zeros_like(operand) for operand in operands], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_one_input_is_multiplied_once(kernel_calls, reduce):
+    operands = torch.randn(7, 1, 20), torch.randn(6, 30, 20), torch.randn(6, 30)
+    pair = [functools.partial(f, reduce=reduce) for f in (stacked_linear, stacked_loop)]
+    assert_as_accurate_as_torch(*pair, operands)
+    assert [(call.name, call.spec.groups) for call in kernel_calls] == [
+        ("forward", 1),
+        ("backward", 1),
+    ]
+
+
+@pytest.mark.slow
+def test_a_wide_logsumexp_has_tasks_for_many_threads(tmp_path):
+    sources = ROOT / "tests" / "count_tasks.cpp", ROOT / "csrc" / "schedule.cpp"
+    compiler, program = os.environ.get("CXX", "c++"), tmp_path / "count_tasks"
+    subprocess.run([compiler, "-std=c++17", *sources, "-o", program], check=True)
+    for count in (2, 24, 48, 96):
+        tasks = int(subprocess.check_output([program, str(count)]))
+        assert tasks / (math.ceil(tasks / count) * count) > 0.85  # the share of busy threads
 
 
 @pytest.mark.parametrize(

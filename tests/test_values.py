@@ -256,6 +256,35 @@ def test_odd_widths(backend, inputs, outputs):
     )
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (3, 2), (16, 1), (2, 17), (9, 65)])
+def test_very_many_groups_with_little_work_each(backend_or_tile, rows, inputs, outputs):
+    if backend_or_tile.is_interpreted:
+        pytest.skip("the interpreter is too slow")
+    randn, groups = backend_or_tile.randn, 1500
+    x, weight, bias = (
+        randn(rows, groups, inputs),
+        randn(groups, outputs, inputs),
+        randn(groups, outputs),
+    )
+    index = torch.randint(groups, (rows, 50), device=x.device).clamp_max(groups - 100)
+    with threads(3):
+        for transposed in (weight, weight.mT.contiguous().mT):
+            assert_as_accurate_as_torch(stacked_linear, _batched, (x, transposed, bias))
+            assert_as_accurate_as_torch(
+                functools.partial(stacked_linear, stack_subset=index),
+                lambda x, w, b: torch.einsum("nki,nkoi->nko", x, w[index]) + b[index],
+                (x[:, :50], transposed, bias),
+            )
+        assert_as_accurate_as_torch(
+            functools.partial(stacked_linear, reduce="logsumexp"),
+            lambda *operands: _batched(*operands).logsumexp(1),
+            (x[:, :100], weight[:100], bias[:100]),
+        )
+        pair = (functools.partial(f, member_dim=-2) for f in (batch_linear, rank_one_formula))
+        assert_as_accurate_as_torch(*pair, (x, weight[0], x[0] / 2, bias / 2, bias))
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), [(0, 5), (5, 0), (0, 0)])
 def test_no_features(backend, inputs, outputs):
     randn = backend.randn

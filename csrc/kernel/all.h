@@ -9,6 +9,7 @@
 #include "pack.h"
 #include "tile.h"
 #include "loops.h"
+#include "tiny.h"
 #include "product.h"
 #include "outer_product.h"
 #include "reduction.h"

@@ -16,6 +16,17 @@ inline Index even_block(Index size, Index limit, Index granule) {
   return size <= limit ? limit : round_up(ceil_div(size, ceil_div(size, limit)), granule);
 }
 
+// Sets part of a contiguous matrix to zero.
+template <class Number>
+void clear(Number* matrix, Index width, Range rows, Range columns) {
+  if (columns.size() == width) {
+    std::memset(matrix + rows.begin * width, 0, rows.size() * width * sizeof(Number));
+  } else {
+    for (Index row = rows.begin; row < rows.end; ++row)
+      std::fill_n(matrix + row * width + columns.begin, columns.size(), Number{0});
+  }
+}
+
 struct alignas(64) Constant {
   float values[kMaxColumns];
 };

@@ -68,14 +68,13 @@ class OuterProductTask {
     for (int now = 0; batches[now].count; now ^= 1) {
       take_rows(cursor, batches[now ^ 1]);
       const Index matrix = job_.weights.shared ? 0 : batches[now].group[0];
-      for (; next_matrix < matrix; ++next_matrix) clear_matrix(next_matrix);
+      clear_matrices({next_matrix, matrix});
       weight_grad_ = matrix_at(matrix);
-      overwrites_ = next_matrix == matrix;
+      overwrites_ = next_matrix <= matrix;
       next_matrix = matrix + 1;
       add_batch(batches[now], batches[now ^ 1]);
     }
-    const Index end = job_.weights.shared ? 1 : task_.groups.end;
-    for (; next_matrix < end; ++next_matrix) clear_matrix(next_matrix);
+    clear_matrices({next_matrix, job_.weights.shared ? 1 : task_.groups.end});
   }
 
  private:
@@ -83,18 +82,21 @@ class OuterProductTask {
     return job_.weight_grad ? job_.weight_grad + matrix * job_.outputs * job_.inputs : nullptr;
   }
 
-  void clear_matrix(Index matrix) const {
-    if (!job_.weight_grad) return;
-    for (Index output = task_.outputs.begin; output < task_.outputs.end; ++output)
-      std::fill_n(matrix_at(matrix) + output * job_.inputs + task_.inputs.begin,
-                  task_.inputs.size(), 0.f);
+  // The gradient of a matrix that no row has used is zero.
+  void clear_matrices(Range matrices) const {
+    if (!job_.weight_grad || matrices.size() <= 0) return;
+    const Index outputs = job_.outputs;
+    if (task_.outputs.size() == outputs)
+      return clear(job_.weight_grad, job_.inputs,
+                   {matrices.begin * outputs, matrices.end * outputs}, task_.inputs);
+    for (Index matrix = matrices.begin; matrix < matrices.end; ++matrix)
+      clear(matrix_at(matrix), job_.inputs, task_.outputs, task_.inputs);
   }
 
   void clear_sums() const {
     for (const Side* side : {&down_, &across_})
       for (double* sums : {side->scale_grad, side->bias_grad})
-        for (Index group = task_.groups.begin; sums && group < task_.groups.end; ++group)
-          std::fill_n(sums + group * side->width + side->columns.begin, side->columns.size(), 0.);
+        if (sums) clear(sums, side->width, task_.groups, side->columns);
   }
 
   // A batch ends with its group, unless the groups are merged.
@@ -341,5 +343,6 @@ class OuterProductTask {
 
 void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Task& task,
                         void* scratch) {
+  if (ran_as_tiny(job, sums, task)) return;
   OuterProductTask(job, sums, task, *static_cast<OuterScratch*>(scratch)).run();
 }

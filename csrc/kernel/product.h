@@ -45,10 +45,12 @@ class ProductTask {
     const Range groups = task_.groups;
     if (job_.column_sums)
       for (Index group = groups.begin; group < groups.end; ++group)
-        std::fill_n(job_.column_sums + group * job_.outputs + task_.outputs.begin, task_.outputs.size(),
-                    0.f);
+        std::fill_n(job_.column_sums + group * job_.outputs + task_.outputs.begin,
+                    task_.outputs.size(), 0.f);
     if (job_.weights.shared) return multiply(groups);
-    for (Index group = groups.begin; group < groups.end; ++group) multiply({group, group + 1});
+    for (Index group = groups.begin; (group = job_.grouping.first_with_rows(group)) < groups.end;
+         ++group)
+      multiply({group, group + 1});
   }
 
  private:
@@ -293,8 +295,8 @@ class ProductTask {
         if (scale) scale += group * job_.inputs + block.inputs.begin;
         panel.rows[row] = contiguous(rows.x[row], job_.x.column_stride, block.inputs.size(), scale,
                                      scratch_.rows[row]);
-        panel.sinks[row] =
-            job_.column_sums ? overwrite(scratch_.results[row]) : sink_for(group, rows.y[row], block);
+        panel.sinks[row] = job_.column_sums ? overwrite(scratch_.results[row])
+                                            : sink_for(group, rows.y[row], block);
       }
       sweep(panel, both[now ^ 1]);
       if (job_.column_sums) add_to_column_sums(rows, block);
@@ -325,5 +327,6 @@ class ProductTask {
 };
 
 void product_task(const Product& job, const Task& task, void* scratch) {
+  if (ran_as_tiny(job, task)) return;
   ProductTask(job, task, *static_cast<ProductScratch*>(scratch)).run();
 }

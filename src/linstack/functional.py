@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from ._arguments import checks, rows
 from ._arguments.casts import autocast, promoted
 from ._arguments.indices import IndexLike, positions
+from ._core.memos import Memo, memo_of
 from ._core.run import run
 from ._op.spec import Epilogue, Operands
 from ._torch.calls import Mode, any_autocast_enabled, mode_of, surely, unviewed
@@ -42,8 +43,15 @@ def stacked_linear(
         >>> stacked_linear(torch.randn(8, 3, 4), torch.randn(5, 4), reduce="logsumexp").shape
         torch.Size([8, 5])
     """
-    mode = mode_of(x, weight, bias)
-    stacks = checks.check_stacked(x, weight, bias, stack_subset is not None)
+    if reduce not in (None, "sum", "mean", "logsumexp"):
+        raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
+    mode, given = mode_of(x, weight, bias), Operands(x, weight, None, None, bias)
+    memo = memo_of(given, mode, reduce, output_subset, stack_subset)
+    if memo.direct_spec is not None:
+        return run(memo.direct_spec, given, mode, memo)
+    is_new = memo.plan is None
+    if is_new:
+        memo.groups = checks.check_stacked(x, weight, bias, stack_subset is not None)
     if output_subset is not None:
         outputs = positions("output_subset", output_subset, weight.shape[-2], weight.device, mode)
         if outputs.dim() != 1:
@@ -54,34 +62,36 @@ def stacked_linear(
         bias = None if bias is None else bias.index_select(-1, outputs)
     if any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    checks.check_like_weight(weight, x, bias)
-    index = None
-    if stacks is not None and stack_subset is not None:
+    if is_new:
+        checks.check_like_weight(weight, x, bias)
+    stacks, index = memo.groups, None
+    if stack_subset is not None:
         index = positions("stack_subset", stack_subset, stacks, weight.device, mode)
     if reduce is not None:
-        return _reduced(Operands(x, weight, bias=bias), stacks, index, reduce, mode)
+        return _reduced(Operands(x, weight, bias=bias), index, reduce, mode, memo)
 
-    if stacks is None:
+    if not stacks:
         batch = rows.in_blocks(x, 1)
     else:
         batch = rows.by_stack(x, stacks) if index is None else rows.by_index(x, stacks, index, mode)
     if bias is not None and bias.dim() == 1:
         bias = bias.expand(stacks or 1, -1)
-    y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode)
+    operands = Operands(batch.x, weight, bias=bias, routing=batch.routing)
+    if is_new:
+        memo.note_if_direct(batch.spec, given, operands)
+    y = run(batch.spec, operands, mode, memo)
     return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
 
 
 def _reduced(
-    operands: Operands, stacks: int | None, index: Tensor | None, reduce: str, mode: Mode
+    operands: Operands, index: Tensor | None, reduce: str, mode: Mode, memo: Memo
 ) -> Tensor:
-    if reduce not in ("sum", "mean", "logsumexp"):
-        raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
-    x, weight, bias = operands.x, operands.weight, operands.bias
+    x, weight, bias, stacks = operands.x, operands.weight, operands.bias, memo.groups
     if index is not None:
         checks.check_stack_dimension_remains(x, index)
         x, index = rows.broadcast(x, index)
-    takes_all_stacks = stacks is not None and index is None
-    terms = stacks if stacks is not None and takes_all_stacks else x.shape[-2]
+    takes_all_stacks = stacks > 0 and index is None
+    terms = stacks if takes_all_stacks else x.shape[-2]
     if not takes_all_stacks and surely(terms == 0):
         # The ways below would give a gradient to parameters that took no part.
         weight = weight[0] if weight.dim() == 3 else weight
@@ -95,13 +105,13 @@ def _reduced(
     if bias is not None and bias.dim() == 1:
         bias, shared_bias = (bias.expand(stacks or 1, -1), None) if is_linear else (None, bias)
     epilogue = Epilogue(fold="sum" if is_linear else "logsumexp")
-    if stacks is not None and index is not None:
+    if index is not None:
         batch = rows.by_index(x, stacks, index, mode, epilogue)
     elif mode == "eager" and x.shape[-2] == terms:
         batch = rows.by_stack(x, terms, epilogue)
     else:
         batch = rows.by_stack(x.expand(*x.shape[:-2], terms, -1), terms, epilogue)
-    y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode)
+    y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode, memo)
     if reduce == "mean":
         y = y / terms
     elif shared_bias is not None:
@@ -160,19 +170,30 @@ def batch_linear(
         return rows.on_nested(
             lambda padded: batch_linear(padded, weight, r, s, bias, member=member), x
         )
-    if not isinstance(weight, Tensor):
+    if member_dim not in (0, -2):
+        checks.check_member_dim(member_dim)
+    mode, given = mode_of(x, weight, r, s, bias), Operands(x, weight, r, s, bias)
+    memo = memo_of(given, mode, member_dim, member)
+    if memo.direct_spec is not None:
+        return run(memo.direct_spec, given, mode, memo)
+    is_new = memo.plan is None
+    if is_new:
         checks.check_tensor("weight", weight)
-    mode = mode_of(x, weight, r, s, bias)
-    members = checks.check_rank_one(x, weight, r, s, bias, member_dim)
+        memo.groups = checks.check_rank_one(x, weight, r, s, bias, member_dim)
     if x.dtype != weight.dtype:
         x = promoted(x, weight.dtype)
     if any_autocast_enabled():
         x, weight, r, s = autocast(x), autocast(weight), autocast(r), autocast(s)
         bias = autocast(bias)
-    checks.check_like_weight(weight, x, bias, r, s)
+    if is_new:
+        checks.check_like_weight(weight, x, bias, r, s)
+    members = memo.groups
     if member is not None:
         batch = rows.by_member(x, members, member, member_dim, mode)
     else:
         batch = rows.by_stack(x, members) if member_dim else rows.in_blocks(x, members)
-    y = run(batch.spec, Operands(batch.x, weight, r, s, bias, batch.routing), mode)
+    operands = Operands(batch.x, weight, r, s, bias, batch.routing)
+    if is_new:
+        memo.note_if_direct(batch.spec, given, operands)
+    y = run(batch.spec, operands, mode, memo)
     return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))

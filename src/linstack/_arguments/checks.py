@@ -7,7 +7,7 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor, nn
 
-from .._torch.calls import is_traced, surely, untraced
+from .._torch.calls import surely, untraced
 
 
 class OperandError(RuntimeError, ValueError):
@@ -53,15 +53,11 @@ def check_tensor(name: str, value: object) -> None:
 def check_like_weight(
     weight: Tensor, x: Tensor, bias: Tensor | None, r: Tensor | None = None, s: Tensor | None = None
 ) -> None:
-    # `is_cpu` is faster than `device`, which makes an object each time that it is read.
-    dtype, on_cpu = weight.dtype, weight.is_cpu
     for tensor in (x, bias, r, s):
-        if tensor is not None and not (
-            tensor.dtype is dtype and (tensor.is_cpu if on_cpu else tensor.device == weight.device)
-        ):
+        if tensor is not None and (tensor.dtype != weight.dtype or tensor.device != weight.device):
             name = "the input" if tensor is x else "bias" if tensor is bias else "r and s"
             raise OperandError(
-                f"expected {name} to be {dtype} on {weight.device} like the weight, "
+                f"expected {name} to be {weight.dtype} on {weight.device} like the weight, "
                 f"got {tensor.dtype} on {tensor.device}"
             )
 
@@ -74,17 +70,11 @@ def check_stack_dimension_remains(x: Tensor, index: Tensor) -> None:
         )
 
 
-# The next two checks run in every call. They ask about tracing themselves, and call a helper only
-# when something is wrong, because entering a Python function is a good part of a small call's time.
-def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) -> int | None:
-    """Return the number of stacks, or None if no parameter has a stack axis."""
-    if is_traced():
-        return untraced(check_stacked)(x, weight, bias, routed)
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)) or (
-        bias is not None and not isinstance(bias, Tensor)
-    ):
-        for name, value in (("the input", x), ("weight", weight), ("bias", bias)):
-            check_tensor(name, value)
+@untraced
+def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) -> int:
+    """Return the number of stacks, or 0 if no parameter has a stack axis."""
+    check_tensor("the input", x)
+    check_tensor("weight", weight)
     shape = weight.shape
     if len(shape) == 3:
         stacks, outputs, inputs = shape
@@ -94,6 +84,7 @@ def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) 
         raise _shape_error("weight", "(stacks, outputs, inputs) or (outputs, inputs)", weight)
 
     if bias is not None:
+        check_tensor("bias", bias)
         shape = bias.shape
         if stacks is None and len(shape) == 2:
             stacks = shape[0]
@@ -111,24 +102,23 @@ def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) 
             )
         if len(shape) < 1 or shape[-1] != inputs:
             raise _shape_error("an input", f"(..., {inputs})", x)
-    elif len(shape) < 2 or shape[-1] != inputs or (stacks and stacks != shape[-2] != 1):
+    elif len(shape) < 2 or shape[-1] != inputs or (stacks and not _fits(shape[-2], stacks)):
         raise _shape_error("an input", f"(..., {stacks or 'stacks'} or 1, {inputs})", x)
-    return stacks
+    return stacks or 0
 
 
+def _fits(size: int, groups: int) -> bool:
+    return size == groups or size == 1
+
+
+@untraced
 def check_rank_one(
     x: Tensor, weight: Tensor | None, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
 ) -> int:
     """Return the number of members. Without a weight, r and s give the sizes."""
-    if is_traced():
-        return untraced(check_rank_one)(x, weight, r, s, bias, member_dim)
-    if member_dim != 0 and member_dim != -2:
-        check_member_dim(member_dim)
-    if not (isinstance(x, Tensor) and isinstance(r, Tensor) and isinstance(s, Tensor)) or (
-        bias is not None and not isinstance(bias, Tensor)
-    ):
-        for name, value in (("the input", x), ("r", r), ("s", s), ("bias", bias)):
-            check_tensor(name, value)
+    check_member_dim(member_dim)
+    for name, value in (("the input", x), ("r", r), ("s", s)):
+        check_tensor(name, value)
     r_shape, s_shape = r.shape, s.shape
     if len(r_shape) != 2 or r_shape[0] == 0:
         raise _shape_error("r", "(members, inputs) with at least one member", r)
@@ -138,11 +128,13 @@ def check_rank_one(
     if weight is not None and weight.shape != (s_shape[1], inputs):
         expected = f"({s_shape[1]}, {inputs}) for r {tuple(r_shape)} and s {tuple(s_shape)}"
         raise _shape_error("weight", expected, weight)
-    if bias is not None and bias.shape != s_shape:
-        raise _shape_error("bias", f"{tuple(s_shape)}", bias)
+    if bias is not None:
+        check_tensor("bias", bias)
+        if bias.shape != s_shape:
+            raise _shape_error("bias", f"{tuple(s_shape)}", bias)
 
     shape = x.shape
-    if len(shape) < 2 or shape[-1] != inputs or (member_dim and members != shape[-2] != 1):
+    if len(shape) < 2 or shape[-1] != inputs or (member_dim and not _fits(shape[-2], members)):
         expected = f"(..., {members} or 1, {inputs})" if member_dim else f"(rows, ..., {inputs})"
         raise _shape_error("an input", expected, x)
     return members
@@ -180,5 +172,5 @@ def check_images(x: Tensor, r: Tensor, spatial_dims: int) -> None:
 @untraced
 def check_stacked_features(x: Tensor, stacks: int, width: int) -> None:
     check_tensor("the input", x)
-    if x.dim() < 2 or x.shape[-1] != width or stacks != x.shape[-2] != 1:
+    if x.dim() < 2 or x.shape[-1] != width or not _fits(x.shape[-2], stacks):
         raise _shape_error("an input", f"(..., {stacks} or 1, {width})", x)

@@ -1,5 +1,6 @@
 """Turns every form of index that users pass into one: an int64 tensor of valid positions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
@@ -42,14 +43,18 @@ def positions(
         if index.is_floating_point() or index.is_complex():
             raise IndexError(f"expected {name} to hold integers or a mask, got {index.dtype}")
         index = index.long()
-    if mode != "eager":
+    if mode != "eager" or type(index) is not Tensor or not index.is_cpu:
         look_up = _compiled_look_up if mode_of(index) == "compiled" else _looked_up
         return look_up(name, index, size).to(device)
-    if type(index) is Tensor and index.is_cpu and index.numel():
-        least, most = torch.aminmax(index)
-        if least.item() >= 0 and most.item() < size:
-            return index.to(device, copy=True)
-    return _looked_up(name, index, size).to(device)
+    try:
+        return _all_positions(size).take(index).to(device)
+    except IndexError:
+        return _looked_up(name, index, size)  # This raises our own error.
+
+
+@functools.lru_cache(maxsize=64)
+def _all_positions(size: int) -> Tensor:
+    return torch.arange(size, device="cpu")
 
 
 def _looked_up(name: str, index: Tensor, size: int) -> Tensor:

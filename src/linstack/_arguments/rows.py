@@ -48,13 +48,14 @@ def by_index(
 ) -> Rows:
     """x is (..., I), and `index` broadcasts with its leading dimensions."""
     leading = x.shape[:-1]
-    if mode != "eager" or index.shape != leading[len(leading) - index.dim() :]:
-        x, index = broadcast(x, index)
-        leading = x.shape[:-1]
-    elif index.dim() != len(leading):
-        index = index.expand(leading)
+    if mode != "eager" or index.shape != leading:
+        if mode == "eager" and index.shape == leading[-index.dim() :]:
+            index = index.expand(leading)
+        else:
+            x, index = broadcast(x, index)
+            leading = x.shape[:-1]
     results, terms = (math.prod(list(leading[:-1])), leading[-1]) if epilogue.fold else (0, 0)
-    spec = Spec("routed", stacks, results=results, terms=terms, epilogue=epilogue)
+    spec = Spec("routed", stacks, 0, results, terms, epilogue)
     if len(leading) == 1:
         return Rows(spec, x, routing=Routing(index))
     return Rows(spec, x.flatten(0, -2) if leading else x[None], leading, Routing(index.flatten()))

@@ -30,6 +30,8 @@ class SpecPlan(Plan):
 
     def __init__(self, spec: Spec, signature: Signature) -> None:
         self.spec, self.signature = spec, signature
+        outputs = signature.weight_shape[-2]
+        self.shapes = signature.x_shape, signature.weight_shape, (spec.groups, outputs)
         self.order = results.order_of(spec, signature)
         # The backward pass of a logsumexp recomputes the product, and divides by the result.
         self.keeps_operands = spec.epilogue.fold is not None
@@ -53,10 +55,13 @@ class KernelPlan(SpecPlan):
         is_empty = 0 in signature.x_shape or 0 in signature.weight_shape
         self.kernel = _EmptyFold() if spec.epilogue.fold and is_empty else kernel
         self.in_torch = in_torch
-        self._shape, self._strides, self._dtype = results.form_of_result(spec, signature)
+        self._result = results.form_of_result(spec, signature)
+        self._result_dtype = results.dtype_of_result(spec, signature)
+        self._gradients = results.forms_of_gradients(spec, signature, self.order)
 
     def forward(self, operands: Operands) -> Tensor:
-        y = operands.x.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
+        shape, strides = self._result
+        y = operands.x.new_empty_strided(shape, strides, dtype=self._result_dtype)
         self.kernel.forward(self.spec, operands, y)
         return y
 
@@ -69,7 +74,7 @@ class KernelPlan(SpecPlan):
             x = _with_strides(operands.x, self.signature.x_strides)
             weight = _with_strides(operands.weight, self.signature.weight_strides)
             operands, y = operands._replace(x=x, weight=weight), y.contiguous()
-        gradients = results.empty_gradients(self.spec, operands, needed, self.order)
+        gradients = results.empty_gradients(operands.x, self._gradients, needed)
         self.kernel.backward(self.spec, operands, y, dy, gradients)
         return gradients
 

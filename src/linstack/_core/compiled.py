@@ -18,7 +18,7 @@ from .._backends.aten import product
 from .._backends.kernel_plan import KernelPlan, SpecPlan
 from .._op import reference
 from .._op.plan import run_with_autograd
-from .._op.spec import Epilogue, Gradients, Layout, Operands, Routing, Signature, Spec
+from .._op.spec import Epilogue, Gradients, Layout, Operands, Routing, Signature, Spec, signature_of
 from .._torch import operators
 from .._torch.calls import surely
 from .selection import plan_for
@@ -31,16 +31,9 @@ class _Call(NamedTuple):
     spec: Spec
     operands: Operands
 
-    def signature(self) -> Signature:
-        x, weight = self.operands.x, self.operands.weight
-        precision = torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None
-        return Signature(
-            x.shape, x.stride(), weight.shape, weight.stride(), x.dtype, x.device, precision
-        )
-
     def plan(self) -> KernelPlan:
         # The graph has settled what the kernel computes, perhaps without knowing the sizes.
-        return plan_for(self.backend, self.spec, self.signature(), whole=True)
+        return plan_for(self.backend, self.spec, signature_of(self.operands), whole=True)
 
 
 # A schema has no named tuples, so every operator starts with a call in this flat form. The
@@ -92,7 +85,7 @@ def _lowered(call: _Call) -> Tensor:
         # The compiler would copy a weight for each routed row.
         or (spec.layout == "routed" and weight.dim() == 3)
     ):
-        y = run_with_autograd(*operands, _OperatorPlan(backend, spec, call.signature()))
+        y = run_with_autograd(*operands, _OperatorPlan(backend, spec, signature_of(operands)))
     else:
         y = _for_the_compiler_to_fuse(spec, operands)
     return y if spec.epilogue == whole.epilogue else reference.finish(whole, y)
@@ -132,8 +125,9 @@ def _result(call: _Call) -> Tensor:
 
 
 def _empty_result(call: _Call) -> Tensor:
-    shape, strides, dtype = results.form_of_result(call.spec, call.signature())
-    return call.operands.x.new_empty_strided(shape, strides, dtype=dtype)
+    spec, signature = call.spec, signature_of(call.operands)
+    form, dtype = results.form_of_result(spec, signature), results.dtype_of_result(spec, signature)
+    return call.operands.x.new_empty_strided(*form, dtype=dtype)
 
 
 def _gradients(
@@ -147,7 +141,10 @@ def _gradients(
 def _empty_gradients(
     call: _Call, y: Tensor | None, dy: Tensor, needed: Sequence[bool], order: Sequence[bool]
 ) -> Gradients:
-    return results.empty_gradients(call.spec, call.operands, needed, results.Order(*order))
+    forms = results.forms_of_gradients(
+        call.spec, signature_of(call.operands), results.Order(*order)
+    )
+    return results.empty_gradients(call.operands.x, forms, needed)
 
 
 _planned = operators.composite("planned", f"({_FLAT_CALL}) -> Tensor", _on_a_flat_call(_lowered))

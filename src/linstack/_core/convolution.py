@@ -56,8 +56,8 @@ def rank_one_convolution(operands: Operands, geometry: Geometry) -> Tensor:
         return results[0] if len(results) == 1 else torch.cat(results)
     if torch.is_grad_enabled():
         # With two plans, autograd can free z before the convolution's backward pass begins.
-        z = run_with_autograd(*Operands(x, weight, r), _ScaleThenConvolve(geometry))
-        return run_with_autograd(*Operands(z, weight=s, bias=bias), _Scale())
+        z = run_with_autograd(*Operands(x, weight, r), _ScaleThenConvolve(x, weight, geometry))
+        return run_with_autograd(*Operands(z, weight=s, bias=bias), _Scale(z, s))
     z = torch.convolution(_scaled(x, r), weight, None, *geometry)
     return _scaled(z, s, bias, out=z)
 
@@ -102,6 +102,9 @@ def _for_each_row(vectors: Tensor, x: Tensor) -> Tensor:
 class _Scale(Plan):
     """x * weight + bias, where the weight is a scale."""
 
+    def __init__(self, x: Tensor, scale: Tensor) -> None:
+        self.shapes = x.shape, scale.shape, scale.shape
+
     def forward(self, operands: Operands) -> Tensor:
         return _scaled(operands.x, operands.weight, operands.bias)
 
@@ -125,8 +128,8 @@ class _ScaleThenConvolve(Plan):
 
     keeps_operands = True
 
-    def __init__(self, geometry: Geometry) -> None:
-        self._geometry = geometry
+    def __init__(self, x: Tensor, weight: Tensor, geometry: Geometry) -> None:
+        self.shapes, self._geometry = (x.shape, weight.shape, ()), geometry
 
     def forward(self, operands: Operands) -> Tensor:
         x, weight, r, *_ = operands

@@ -6,27 +6,25 @@ from torch import Tensor
 from .._backends.aten.product import product
 from .._op import reference
 from .._op.plan import run_with_autograd
-from .._op.spec import Operands, Signature, Spec
+from .._op.spec import Operands, Spec, signature_of
 from .._torch.calls import Mode, is_watched, unviewed
 from . import compiled
+from .memos import Memo
 from .selection import UNKNOWN_TORCH, forced, plan_for, say_once
 
 
-def run(spec: Spec, operands: Operands, mode: Mode) -> Tensor:
+def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
     """`reference.evaluate`, on the best backend or the forced one.
 
     The result of a fold may be wider than x. The backward pass of a logsumexp reads its result, so
     the user must get a copy.
     """
-    name = forced.name
-    if mode != "eager" or name == "reference":
-        return unviewed(_run_without_a_plan(name, spec, operands, mode))
-    x, weight = operands.x, operands.weight
-    precision = torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None
-    signature = Signature(
-        x.shape, x.stride(), weight.shape, weight.stride(), x.dtype, x.device, precision
-    )
-    plan = plan_for(name, spec, signature)
+    plan = memo.plan
+    if plan is None:
+        name = forced.name
+        if mode != "eager" or name == "reference":
+            return unviewed(_run_without_a_plan(name, spec, operands, mode))
+        plan = memo.plan = plan_for(name, spec, signature_of(operands))
     if plan.in_torch is not None:
         y = unviewed(plan.in_torch(spec, operands))
     elif torch.is_grad_enabled():

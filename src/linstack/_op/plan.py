@@ -14,6 +14,8 @@ from .spec import Gradients, Operands, Routing
 class Plan:
     """A forward and a backward pass that are written by hand. It holds no tensors."""
 
+    # The shapes of x, the weight and the bias.
+    shapes: tuple[Sequence[int], Sequence[int], Sequence[int]]
     # Unless this is set, x and the weight are kept only if a gradient of the product needs them,
     # and the bias never is. As with `nn.Linear`, what is not kept may be changed in place.
     keeps_operands = False
@@ -48,7 +50,7 @@ class _Planned(torch.autograd.Function):
         plan: Plan,
     ) -> Tensor:
         y = plan.forward(Operands(x, weight, r, s, bias, routing))
-        for_x, for_weight, for_r, for_s, *_ = ctx.needs_input_grad
+        for_x, for_weight, for_r, for_s, _, _, _ = ctx.needs_input_grad
         keeps_both = plan.keeps_operands or for_r or for_s
         ctx.save_for_backward(
             x if keeps_both or for_weight else None,
@@ -59,8 +61,6 @@ class _Planned(torch.autograd.Function):
             y if plan.keeps_result else None,
         )
         ctx.plan, ctx.routing = plan, routing
-        ctx.x_shape, ctx.weight_shape = x.shape, weight.shape
-        ctx.bias_shape = None if bias is None else bias.shape
         return y
 
     @staticmethod
@@ -78,17 +78,18 @@ run_with_autograd = bare_apply(_Planned)
 def _gradients(ctx: Any, dy: Tensor) -> Gradients:
     x, weight, r, s, bias, y = ctx.saved_tensors
     plan, needed = ctx.plan, ctx.needs_input_grad[:5]
-    x = _stand_in(ctx.x_shape, dy) if x is None else x
-    weight = _stand_in(ctx.weight_shape, dy) if weight is None else weight
+    x_shape, weight_shape, bias_shape = plan.shapes
+    x = _stand_in(x_shape, dy) if x is None else x
+    weight = _stand_in(weight_shape, dy) if weight is None else weight
     is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
     if is_readable and not torch.is_grad_enabled():
         return plan.backward(Operands(x, weight, r, s, bias, ctx.routing), y, dy, needed)
-    if bias is None and ctx.bias_shape is not None:
-        bias = _stand_in(ctx.bias_shape, dy)
+    if bias is None and needed[-1]:
+        bias = _stand_in(bias_shape, dy)
     return _replayed(plan, Operands(x, weight, r, s, bias, ctx.routing), dy, needed)
 
 
-def _stand_in(shape: torch.Size, dy: Tensor) -> Tensor:
+def _stand_in(shape: Sequence[int], dy: Tensor) -> Tensor:
     """Zeros in place of an operand that was not kept. No gradient that is needed depends on it."""
     return torch.zeros((), dtype=dy.dtype, device=dy.device).expand(shape)
 
@@ -106,6 +107,7 @@ def _replayed(plan: Plan, operands: Operands, dy: Tensor, needed: Sequence[bool]
         views = zip((x, weight, r, s, bias), needed, strict=True)
         # A stand-in has no history, so it does not require a gradient yet.
         wanted = [view.requires_grad_() for view, need in views if need and view is not None]
-        y = plan.plain(Operands(x, weight, r, s, bias, operands.routing))
+        # The stacks may differ only in a bias that was not kept.
+        y = plan.plain(Operands(x, weight, r, s, bias, operands.routing)).expand_as(dy)
     found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
     return Gradients(*(next(found) if need else None for need in needed))

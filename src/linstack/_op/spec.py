@@ -89,7 +89,22 @@ class Signature(NamedTuple):
     x_strides: tuple[int, ...]
     weight_shape: tuple[int, ...]
     weight_strides: tuple[int, ...]
+    has_scales: bool
     dtype: torch.dtype
     device: torch.device
     # On a CUDA device, torch's setting for float32 products, such as "tf32".
     precision: str | None
+
+
+def signature_of(operands: Operands) -> Signature:
+    x, weight = operands.x, operands.weight
+    return Signature(
+        x_shape=x.shape,
+        x_strides=x.stride(),
+        weight_shape=weight.shape,
+        weight_strides=weight.stride(),
+        has_scales=operands.r is not None,
+        dtype=x.dtype,
+        device=x.device,
+        precision=torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None,
+    )

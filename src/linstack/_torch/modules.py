@@ -4,9 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_globals
 
+from .calls import is_traced
 from .names import MISSING
+
+_GLOBAL_HOOKS = (
+    ()
+    if MISSING
+    else (
+        module_globals._global_forward_hooks,
+        module_globals._global_forward_pre_hooks,
+        module_globals._global_backward_hooks,
+        module_globals._global_backward_pre_hooks,
+    )
+)
 
 
 def attributes(module: nn.Module, *names: str) -> list[Any]:
@@ -31,10 +44,7 @@ def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Ten
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module_globals._global_forward_hooks
-        or module_globals._global_forward_pre_hooks
-        or module_globals._global_backward_hooks
-        or module_globals._global_backward_pre_hooks
+        or any(_GLOBAL_HOOKS)
     ):
         return None
     own = module._parameters
@@ -83,6 +93,9 @@ def _marker_hook(module: nn.Module, args: tuple[object, ...]) -> None:
     return None
 
 
+_ONLY_THE_MARKER = {_MARKER_KEY: _marker_hook}
+
+
 class NeverBypassed(nn.Module):
     """A module whose `forward` torch's fused transformer path must not skip.
 
@@ -93,6 +106,21 @@ class NeverBypassed(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self._forward_pre_hooks[_MARKER_KEY] = _marker_hook
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # Torch's way of calling a module with hooks would add a fifth to a small call.
+        if (
+            MISSING
+            or is_dynamo_compiling()
+            or is_traced()
+            or self._forward_pre_hooks != _ONLY_THE_MARKER
+            or self._forward_hooks
+            or self._backward_hooks
+            or self._backward_pre_hooks
+            or any(_GLOBAL_HOOKS)
+        ):
+            return super()._call_impl(*args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -156,6 +156,8 @@ def outer_product(spec: Spec, operands: Operands, dy: Tensor, into: Gradients) -
     size, inputs, outputs = spec.groups, x.shape[-1], dy.shape[-1]
     _, by_output, by_input = weight_strides(dy, weight, size, outputs, inputs)
     expect(dy, x, *x.shape)
+    expect(dy, into.weight, *weight.shape)
+    expect(dy, into.r, size, inputs)
     for_weight, for_r, for_s, for_bias = (
         gradient is not None for gradient in (into.weight, into.r, into.s, into.bias)
     )

@@ -1,0 +1,61 @@
+"""Lets a repeated call skip the checks and the planning, which are most of a small call's time."""
+
+import functools
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._backends.kernel_plan import KernelPlan
+from .._op.spec import Operands, Spec
+from .._torch.calls import Mode, any_autocast_enabled
+from .selection import forced
+
+
+@dataclass
+class Memo:
+    """What the first of some like calls found out. Once it has a plan, the checks have passed."""
+
+    groups: int = 0
+    plan: KernelPlan | None = None
+    # This is set only if the user's arguments are the op's operands, just as they were given.
+    direct_spec: Spec | None = None
+
+    def note_if_direct(self, spec: Spec, given: Operands, operands: Operands) -> None:
+        if all(map(operator.is_, given, operands)):
+            self.direct_spec = spec
+
+
+@functools.lru_cache(maxsize=1024)
+def memo_under(key: Hashable) -> Memo:
+    return Memo()
+
+
+def memo_of(given: Operands, mode: Mode, option: Hashable, *indices: object) -> Memo:
+    """The memo of all calls that differ from this one only in the values of their tensors.
+
+    If those values could change a shape, as a mask's do, the call gets a blank memo of its own. So
+    does a call that is not eager, or under autocast.
+    """
+    x, weight, r, s, bias, _ = given
+    if mode != "eager" or any_autocast_enabled() or x is None or weight is None:
+        return Memo()
+    # fmt: off
+    key: tuple[Hashable, ...] = (
+        option, forced.name, x.is_cuda and torch.backends.cuda.matmul.fp32_precision,
+        x.shape, x.dtype, x.device, x.stride(),
+        weight.shape, weight.dtype, weight.device, weight.stride(),
+        r is None or (r.shape, r.dtype, r.device),
+        s is None or (s.shape, s.dtype, s.device),
+        bias is None or (bias.shape, bias.dtype, bias.device),
+    )
+    # fmt: on
+    for position, index in enumerate(indices):
+        if index is None:
+            continue
+        if type(index) is not Tensor or index.dtype is not torch.int64:
+            return Memo()
+        key += position, index.shape
+    return memo_under(key)
