@@ -10,8 +10,8 @@ WORKERS := -n auto --maxprocesses 8 --dist loadgroup
 TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi pretrained large)
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
-.PHONY: setup scvi test test-drvi test-pretrained test-large test-oldest sanitize sanitize-quick \
-	lint dist cross demo demo-drvi bench bench-quick bench-models gpu
+.PHONY: setup scvi everything-installed quick test test-drvi test-pretrained test-large test-oldest \
+	sanitize sanitize-quick lint dist cross demo demo-drvi bench bench-quick bench-models gpu
 
 setup: $(VENV)/.linstack
 
@@ -42,6 +42,13 @@ $(VENV)/.transformers: $(VENV)/.tools
 
 scvi: setup $(VENV)/.scvi
 
+everything-installed: setup
+	$(MAKE) $(VENV)/.scvi
+	$(MAKE) $(VENV)/.transformers
+
+quick: setup
+	LINSTACK_EXAMPLES=16 $(TEST) -m "not slow"
+
 test: setup
 	$(TEST)
 
@@ -59,12 +66,12 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=2.11.0
 
 # The sanitizers do not see inside a masked load or store, so the tiles are also built as plain C++.
-build/sanitized/%.so: $(CSRC) | $(VENV)/.tools
+build/sanitized/%.so: $(CSRC)
 	mkdir -p $(@D)
-	g++ -std=c++17 -O1 -g1 -fPIC -shared -fvisibility=hidden -Wno-psabi \
+	g++ -std=c++17 -O1 -g1 -fPIC -shared -fvisibility=hidden -Wno-psabi -DPy_LIMITED_API=0x030A0000 \
 		-fsanitize=address,undefined,bounds-strict,float-cast-overflow -fno-sanitize-recover=all \
 		$(if $(filter portable,$*),-DLINSTACK_PORTABLE) \
-		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		-I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		csrc/*.cpp -o $@
 
 ON_THE_KERNEL := (cpu-avx or cpu-neon or portable or raises or reported)

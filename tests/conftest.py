@@ -1,6 +1,8 @@
 import contextlib
 import copy
+import fcntl
 import functools
+import gc
 import importlib
 import os
 import subprocess
@@ -41,12 +43,21 @@ PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else [])
 KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
 if "triton" in linstack.backends():
     KERNELS.append("triton-cuda" if HAS_CUDA else "triton-interpreted")
-PORTABLE = [f"portable-{isa}" for isa in ("avx512", "avx2", "neon")] if NATIVE else []
+PORTABLE = [
+    pytest.param(f"portable-{isa}", marks=pytest.mark.slow)
+    for isa in (("avx512", "avx2", "neon") if NATIVE else ())
+]
 # A wheel that was built with these macros must still run on older Pythons.
 _AS_IN_PYTHON_3_12 = "#include <Python.h>\n" + "".join(
     f"#undef Py_RETURN_{name.upper()}\n#define Py_RETURN_{name.upper()} return Py_{name}\n"
     for name in ("None", "True", "False")
 )
+
+
+def pytest_collection_finish():
+    # This keeps the garbage collector from scanning torch's modules and the tests again and again.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -65,7 +76,17 @@ def portable_build(tmp_path_factory):
     """The extension with every tile shape compiled as plain C++, for whatever machine this is."""
     if SANITIZED:
         return load_extension(SANITIZED / "portable.so")
-    folder = tmp_path_factory.mktemp("portable")
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder  # Workers share it.
+    library = folder / "portable.so"
+    with open(folder / "portable.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            _compile_portable(folder, library)
+    return load_extension(library)
+
+
+def _compile_portable(folder, library):
     compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden"]
     flags = ["-w", "-Wno-psabi", "-DLINSTACK_PORTABLE", "-I" + sysconfig.get_paths()["include"]]
     (folder / "newer_python.h").write_text(_AS_IN_PYTHON_3_12)
@@ -78,10 +99,8 @@ def portable_build(tmp_path_factory):
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, sorted((ROOT / "csrc").glob("*.cpp"))))
-    library = folder / "_native.so"
     undefined = ["-undefined", "dynamic_lookup"] if os.uname().sysname == "Darwin" else []
     subprocess.run([*compiler, "-shared", *undefined, *objects, "-o", library], check=True)
-    return load_extension(library)
 
 
 @contextlib.contextmanager

@@ -58,6 +58,7 @@ def test_the_choice_is_restored_and_stays_in_its_thread(kernel_calls):
         assert len(kernel_calls) == 1
 
 
+@pytest.mark.slow
 def test_the_switch_for_the_instruction_set():
     narrowest = sys.modules["linstack._native"].instruction_sets()[-1]
     script = "import linstack; print(linstack.backends()['cpu'])"

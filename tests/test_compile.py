@@ -38,7 +38,7 @@ def _names(calls):
 
 
 @pytest.mark.filterwarnings("ignore:var_mean")  # torch's layer norm, on no rows
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_same_kernels_give_the_same_results(form, dynamic, kernel_calls):
     compiled = traced(form, dynamic=dynamic)
     for rows in (7, 12, 2, 1, 0) if dynamic and form.name != "batch norm" else (7,):
@@ -52,6 +52,7 @@ def test_the_same_kernels_give_the_same_results(form, dynamic, kernel_calls):
             assert ours[0].stride() == eager[0].stride() or rows == 1
 
 
+@pytest.mark.slow
 def test_inductor_with_one_graph_for_every_batch(device, kernel_calls):
     forms = nn.ModuleList(Form(name) for name in FORMS if name not in _ALIKE).to(device)
 
@@ -142,6 +143,7 @@ def _leaf(value):
     return value.detach().requires_grad_(value.requires_grad) if is_tensor else value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["auto", "aten"])
 @pytest.mark.parametrize("kind", ["logsumexp", "routed"])
 def test_inductor_keeps_the_memory(name, kind):
@@ -172,6 +174,7 @@ def test_many_routed_rows_without_a_kernel(device, skew, dtype):
     assert_close(results(ours, operands, dy), results(plain, operands, dy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("argument", ["stack_subset", "output_subset"])
 def test_an_index_out_of_range_raises_under_inductor(argument):
     layer, x = linstack.StackedLinearLayer(5, 4, 5), torch.randn(2, 1, 4)
@@ -197,6 +200,7 @@ def test_sizes_that_a_mask_sets(reduce):
         close(*(torch.autograd.grad(f(*inputs), first.weight) for f in (compiled, run)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_what_surrounds_a_compiled_call(name, kernel_calls):
     form = Form(name)
@@ -221,6 +225,7 @@ def test_what_surrounds_a_compiled_call(name, kernel_calls):
     close(torch.autograd.grad(compiled(*inputs).sin().sum(), inputs[0])[0], expected[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_double_backward_where_the_compiler_allows_it(name):
     form = Form(name)
@@ -259,6 +264,7 @@ def test_compiled_code_that_calls_backward_on_an_eager_result(name, compiled_aut
     close([p.grad for p in form.parameters()], form.results(form, inputs)[2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce", [None, "sum"])
 @pytest.mark.parametrize("stacks", [1, 2])
 @pytest.mark.parametrize(
@@ -270,6 +276,7 @@ def test_forms_of_index(index, stacks, reduce):
     close(*((y, *torch.autograd.grad(y.sin().sum(), layer.weight)) for y in found))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stacks", "shared mean", "rank-1", "rank-1 sequences", "wrapper"])
 def test_a_dynamic_batch_without_a_kernel(device, name):
     form = Form(name).to(device, torch.float64)

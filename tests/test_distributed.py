@@ -16,7 +16,7 @@ import linstack
 from .support import run_python
 from .two_processes import AROUND_A_WRAPPER, ENGINES, Model, ensemble, train, train_ensemble
 
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 engines = pytest.mark.parametrize("engine", ENGINES)
 

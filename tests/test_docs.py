@@ -51,6 +51,7 @@ def test_docstrings(public):
     assert runner.failures == 0
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     plot = tmp_path / "plot.png"
     output = run_python("examples/mnist.py", "--epochs", 3, "--seeds", 1, "--plot", plot)
@@ -61,12 +62,14 @@ def test_the_demo_learns(tmp_path):
     assert plot.exists()
 
 
+@pytest.mark.slow
 def test_lifelong_learning_forgets_nothing():
     output = run_python("examples/lifelong.py", "--tasks", 2, "--epochs", 3)
     assert output.endswith("earlier task: 0.0\n")
     assert min(float(number) for number in re.findall(r"([\d.]+)%", output)[:6]) > 60
 
 
+@pytest.mark.slow
 def test_the_best_of_many():
     output = run_python("examples/best_of_many.py", "--models", 4, "--keep", 2, "--epochs", 2)
     accuracies = [float(number) for number in re.findall(r"([\d.]+)%", output)]
@@ -74,6 +77,7 @@ def test_the_best_of_many():
     assert min(accuracies) > 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tables", "shape"),
     [

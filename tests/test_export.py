@@ -24,6 +24,7 @@ def _check_other_batches(run, form):
         assert_close(run(*inputs), form(*inputs), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(form, strict):
     program = torch.export.export(
@@ -55,6 +56,7 @@ def _in_onnxruntime(model):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # the exporters' own
 @pytest.mark.parametrize("export", [_onnx, _onnx_by_tracing])
 def test_onnx(form, export):

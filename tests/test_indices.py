@@ -122,6 +122,7 @@ def test_an_index_changed_after_the_call_changes_no_gradient(backend):
     assert torch.autograd.grad(y.sum(), weight)[0].any(2).any(1).tolist() == [1, 1, 0, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weight_shape", "x_shape", "index_shape"),
     [((8, 256, 256), (4096, 2, 256), (4096, 2)), ((32, 100, 100), (512, 16, 100), (16,))],

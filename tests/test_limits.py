@@ -54,6 +54,7 @@ def test_a_call_past_every_limit_raises(x_shape, weight_shape, reduce, message):
         stacked_linear(x, weight, reduce=reduce)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, and RLIMIT_AS to be enforced")
 def test_running_out_of_memory_raises_and_the_process_goes_on():
     outcomes = set(run_python("-m", "tests.under_a_cap", timeout=300).splitlines())

@@ -59,6 +59,7 @@ def _train(layer, x, optimizer, steps):
         optimizer.step()
 
 
+@pytest.mark.slow
 @kinds
 def test_a_seeded_training_run_with_dropout(backend, kind):
     layers, x = _pair(kind, device=backend.device), backend.randn(KINDS[kind][3])

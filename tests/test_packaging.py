@@ -18,7 +18,7 @@ from linstack._backends import cpu
 
 from .support import ROOT, run_python
 
-pytestmark = pytest.mark.xdist_group("packaging")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
 
 
 def _sources(folder):
@@ -67,7 +67,12 @@ def test_the_wheel(dist, tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
 def test_a_git_url(tmp_path):
-    runs_on, _ = _install_and_run(f"git+{ROOT.as_uri()}", tmp_path, "--kernel")
+    # The wheel has tested the optimised build, which takes three times as long.
+    compiler = tmp_path / "unoptimised"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n')
+    compiler.chmod(0o755)
+    source, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
+    runs_on, _ = _install_and_run(source, site, "--kernel", CC=str(compiler), CXX=str(compiler))
     assert runs_on == linstack.backends()["cpu"]
 
 

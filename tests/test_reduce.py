@@ -38,12 +38,13 @@ def test_large_logits(backend_or_tile, scale):
 
 @pytest.mark.parametrize("rows", [1, 5, 70])
 @pytest.mark.parametrize("shared", [False, True])
-def test_the_shares_of_enormous_logits_still_sum_to_one(backend, rows, shared):
-    x, bias = backend.randn(rows, 6, 130) * 1e10, backend.randn(6, 300)
-    weight = backend.randn((300, 130) if shared else (6, 300, 130))
+@pytest.mark.parametrize(("inputs", "outputs"), [(130, 300), (3, 2), (9, 5)])
+def test_the_shares_of_enormous_logits_still_sum_to_one(backend, rows, shared, inputs, outputs):
+    x, bias = backend.randn(rows, 6, inputs) * 1e10, backend.randn(6, outputs)
+    weight = backend.randn((outputs, inputs) if shared else (6, outputs, inputs))
     with threads(3):
-        *_, bias_grad = results(logsumexp, (x, weight, bias), x.new_ones(rows, 300))
-    assert_close(bias_grad.sum(0), x.new_full((300,), rows))
+        *_, bias_grad = results(logsumexp, (x, weight, bias), x.new_ones(rows, outputs))
+    assert_close(bias_grad.sum(0), x.new_full((outputs,), rows))
 
 
 @pytest.mark.parametrize("layout", SAVED_LAYOUTS)
@@ -145,6 +146,7 @@ def test_an_unknown_reduction():
         linstack.StackedLinearLayer(3, 4, 5)(torch.randn(2, 3, 4), reduce="max")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("routed", [False, True])

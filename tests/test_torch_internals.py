@@ -137,6 +137,7 @@ print("cpu" in linstack.backends(), *(warning.message for warning in said), sep=
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

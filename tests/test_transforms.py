@@ -134,6 +134,7 @@ def test_the_hessian_of_a_frozen_layer_by_its_input(backend, model):
     assert_close(ours, plain, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", SAVED_LAYOUTS)
 def test_saved_tensors_that_come_back_in_another_layout(backend, form, layout):
     if layout == "with gaps" and "LayerNorm" in repr(form):
@@ -169,6 +170,7 @@ def test_functional_call(model):
     assert model(x).unique().numel() > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jvp", "forward mode", "jacrev", "vmap(grad)"])
 def test_transforms_inside_compiled_code(model, name):
     torch.compiler.reset()

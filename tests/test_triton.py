@@ -74,6 +74,7 @@ def test_a_dtype_that_it_cannot_run_raises(triton_backend):
         stacked_linear(x, x[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["routed", "rank-1"])
 def test_rows_shared_among_programs(triton_backend, form):
     ours, plain, operands, _ = _job(form, triton_backend.device, rows=1100, width=8)
@@ -93,6 +94,7 @@ def test_more_members_than_programs(triton_backend, monkeypatch):
     assert_as_accurate_as_torch(ours, plain, operands)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_once_and_fits_in_shared_memory():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 

@@ -185,7 +185,7 @@ LONG_SUMS = {
     ),
     "logsumexp": (
         stacked_linear,
-        stacked_loop,
+        lambda x, weight, bias, reduce: (x @ weight.T + bias).logsumexp(1),
         [(90, 40, 24), (1100, 24), (40, 1100)],
         {"reduce": "logsumexp"},
     ),
@@ -217,7 +217,9 @@ def test_other_dtypes(device, dtype, form):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("sizes", [(37, 20, 33), (300, 160, 144)])
+@pytest.mark.parametrize(
+    "sizes", [(37, 20, 33), pytest.param((300, 160, 144), marks=pytest.mark.slow)]
+)
 def test_triton_in_16_bits(triton_backend, dtype, form, sizes):
     _check_dtype(triton_backend.device, dtype, form, *sizes)
 
@@ -245,6 +247,7 @@ def _check_dtype(device, dtype, form, rows=37, inputs=20, outputs=33):
     assert_as_accurate_as_torch(*(functools.partial(f, **options) for f in pair), operands)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [1, 3, 100, 101])
 @pytest.mark.parametrize("outputs", [1, 3, 100, 101])
 def test_odd_widths(backend, inputs, outputs):
@@ -277,8 +280,8 @@ def test_very_many_groups_with_little_work_each(backend_or_tile, rows, inputs, o
                 (x[:, :50], transposed, bias),
             )
         assert_as_accurate_as_torch(
-            functools.partial(stacked_linear, reduce="logsumexp"),
-            lambda *operands: _batched(*operands).logsumexp(1),
+            functools.partial(stacked_linear, reduce="sum"),
+            lambda *operands: _batched(*operands).sum(1),
             (x[:, :100], weight[:100], bias[:100]),
         )
         pair = (functools.partial(f, member_dim=-2) for f in (batch_linear, rank_one_formula))

@@ -390,6 +390,7 @@ COMPILERS = {
 }
 
 
+@pytest.mark.slow
 @modes
 @pytest.mark.parametrize("name", COMPILERS)
 def test_under_the_compiler(name, training):
