@@ -17,7 +17,7 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
-// Piece `part` of `size` items cut into `parts` near-equal pieces at multiples of `granule`.
+// Cuts `size` items into `parts` near-equal pieces, at multiples of `granule`, and returns one.
 inline Range piece(Index size, Index part, Index parts, Index granule = 1) {
   if (parts == 1) return {0, size};
   const Index units = ceil_div(size, granule);
@@ -69,7 +69,7 @@ struct Grouping {
 struct Rows {
   float* data;
   Index segment_stride, row_stride, column_stride;
-  const Index* offsets = nullptr;  // where each routed row lies, if they are not evenly spaced
+  const Index* offsets = nullptr;  // If set, it says where each routed row lies.
 
   float* at(const Run& run, Index column) const {
     if (offsets) return data + (offsets[run.first] + column * column_stride);
@@ -96,9 +96,10 @@ struct Product {
   Weights weights;
   const float *input_scale, *output_scale, *bias;
   float* column_sums;
-  bool summed;  // all groups add into the same rows of y
-  bool adds;    // y already holds a partial sum
-  // If set, the method follows from this count and not from the task, so no cut changes a bit.
+  bool summed;  // All groups add into the same rows of y.
+  bool adds;    // y already holds a partial sum.
+  // If set, this number of rows chooses the method, and not the task's. The result is then the same
+  // to the last bit however the job is cut.
   Index typical_rows;
 };
 
@@ -115,7 +116,7 @@ struct OuterProduct {
   const float *r, *s;
   float* weight_grad;
   float *r_grad, *s_grad, *bias_grad;
-  bool adds_to_first;  // the first matrix of weight_grad already holds a partial sum
+  bool adds_to_first;  // The first matrix of weight_grad already holds a partial sum.
 };
 
 // Where a task leaves the small gradients. They are sums over all rows: in double, their error does
@@ -134,11 +135,11 @@ struct Reduction {
   Rows x, dy;
   Weights weights;
   const float* bias;
-  float *y, *exp_sums;  // the second is working memory of the forward logsumexp, as large as y
+  float *y, *exp_sums;  // The forward logsumexp works in the second, which is as large as y.
   float *x_grad, *weight_grad, *bias_grad;
 };
 
-constexpr Index kChunkColumns = 256;  // of z, at any one time
+constexpr Index kChunkColumns = 256;  // A task holds this many columns of z at a time.
 
 // One thread's share of a job: some groups, one slice of the rows of each, and some columns.
 struct Task {
@@ -153,7 +154,7 @@ class Cursor {
   Cursor(const Grouping& grouping, const Task& task, Range groups)
       : grouping_(&grouping), task_(&task), group_(groups.begin - 1), end_(groups.end) {}
 
-  // The next at most `limit` rows; none at the end.
+  // Returns at most `limit` rows. At the end, the run that it returns is empty.
   Run take(Index limit) {
     while (left_.size() == 0) {
       if (group_ + 1 >= end_) return {};

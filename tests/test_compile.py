@@ -77,7 +77,7 @@ def test_inductor_with_one_graph_for_every_batch(device, kernel_calls):
 def test_a_forced_backend_holds_in_compiled_code(backend, name, kernel_calls, monkeypatch):
     launches = []
     if backend.name == "triton":
-        from linstack._backends.triton import kernel
+        from linstack._backends import triton as kernel
 
         monkeypatch.setattr(kernel, "forward", lambda *a, f=kernel.forward: launches.append(f(*a)))
     form = Form(name).to(backend.device)

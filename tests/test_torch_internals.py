@@ -161,6 +161,7 @@ def test_every_private_name_is_listed_and_present():
     source = inspect.getsource(calls) + inspect.getsource(modules)
     owners = "_C|forward_ad|module_globals|compiler|eval_frame|overrides|aten|gradient|y"
     used = set(re.findall(rf"\b(?:{owners})\.(_\w+)", source))
+    used |= {f"_global{name}" for name in names.HOOK_TABLES}
     assert used == {name.rpartition(".")[2] for name in names.PRIVATE_NAMES}
 
 

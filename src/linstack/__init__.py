@@ -9,7 +9,7 @@ from ._ensemble.hooks import (
     _copy_for_every_stack,
     _explain_failure,
     _feed_every_stack,
-    _KeepBuffers,
+    _KeepBuffers,  # noqa: F401
     _load_own_buffers,
 )
 from ._ensemble.members import add_members, member_view, select_members
@@ -51,20 +51,7 @@ __all__ = [
     "use_backend",
 ]
 
-_publish(
-    __name__,
-    BatchConv1d,
-    BatchConv2d,
-    BatchConvTranspose2d,
-    BatchEnsemble,
-    BatchLinear,
-    StackedBatchNorm1d,
-    StackedLayerNorm,
-    StackedLinearLayer,
-    _copy_for_every_stack,
-    _explain_failure,
-    _feed_every_stack,
-    _KeepBuffers,
-    _load_own_buffers,
-    _new_accelerated,
-)
+# Pickles can hold any class that is imported here, and these functions.
+_HOOKS = _copy_for_every_stack, _explain_failure, _feed_every_stack, _load_own_buffers
+_CLASSES = [thing for thing in globals().values() if isinstance(thing, type)]
+_publish(__name__, *_CLASSES, *_HOOKS, _new_accelerated)

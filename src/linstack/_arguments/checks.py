@@ -75,40 +75,28 @@ def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) 
     """Return the number of stacks, or 0 if no parameter has a stack axis."""
     check_tensor("the input", x)
     check_tensor("weight", weight)
-    shape = weight.shape
-    if len(shape) == 3:
-        stacks, outputs, inputs = shape
-    elif len(shape) == 2:
-        stacks, (outputs, inputs) = None, shape
-    else:
+    if weight.dim() not in (2, 3):
         raise _shape_error("weight", "(stacks, outputs, inputs) or (outputs, inputs)", weight)
-
+    *axis, outputs, inputs = weight.shape
     if bias is not None:
         check_tensor("bias", bias)
-        shape = bias.shape
-        if stacks is None and len(shape) == 2:
-            stacks = shape[0]
-        if shape != ((stacks, outputs) if len(shape) == 2 else (outputs,)):
-            raise _shape_error("bias", f"({stacks or 'stacks'}, {outputs}) or ({outputs},)", bias)
-    if stacks == 0:
+        axis = axis or list(bias.shape[:-1][:1])
+        if bias.shape != ((*axis, outputs) if bias.dim() == 2 else (outputs,)):
+            expected = f"({axis[0] if axis else 'stacks'}, {outputs}) or ({outputs},)"
+            raise _shape_error("bias", expected, bias)
+    stacks = axis[0] if axis else 0
+    if axis and stacks == 0:
         raise OperandError(f"expected at least one stack, got a weight of {tuple(weight.shape)}")
-
-    shape = x.shape
-    if routed:
-        if stacks is None:
-            raise ValueError(
-                "stack_subset needs a weight or bias with a stack axis, "
-                f"got a weight of shape {tuple(weight.shape)}"
-            )
-        if len(shape) < 1 or shape[-1] != inputs:
-            raise _shape_error("an input", f"(..., {inputs})", x)
-    elif len(shape) < 2 or shape[-1] != inputs or (stacks and not _fits(shape[-2], stacks)):
-        raise _shape_error("an input", f"(..., {stacks or 'stacks'} or 1, {inputs})", x)
-    return stacks or 0
-
-
-def _fits(size: int, groups: int) -> bool:
-    return size == groups or size == 1
+    if routed and not axis:
+        raise ValueError(
+            "stack_subset needs a weight or bias with a stack axis, "
+            f"got a weight of shape {tuple(weight.shape)}"
+        )
+    if not routed:
+        check_stacked_features(x, stacks, inputs)
+    elif x.dim() < 1 or x.shape[-1] != inputs:
+        raise _shape_error("an input", f"(..., {inputs})", x)
+    return stacks
 
 
 @untraced
@@ -132,11 +120,10 @@ def check_rank_one(
         check_tensor("bias", bias)
         if bias.shape != s_shape:
             raise _shape_error("bias", f"{tuple(s_shape)}", bias)
-
-    shape = x.shape
-    if len(shape) < 2 or shape[-1] != inputs or (member_dim and not _fits(shape[-2], members)):
-        expected = f"(..., {members} or 1, {inputs})" if member_dim else f"(rows, ..., {inputs})"
-        raise _shape_error("an input", expected, x)
+    if member_dim:
+        check_stacked_features(x, members, inputs)
+    elif x.dim() < 2 or x.shape[-1] != inputs:
+        raise _shape_error("an input", f"(rows, ..., {inputs})", x)
     return members
 
 
@@ -171,6 +158,7 @@ def check_images(x: Tensor, r: Tensor, spatial_dims: int) -> None:
 
 @untraced
 def check_stacked_features(x: Tensor, stacks: int, width: int) -> None:
+    """With `stacks` = 0, x may have any number."""
     check_tensor("the input", x)
-    if x.dim() < 2 or x.shape[-1] != width or not _fits(x.shape[-2], stacks):
-        raise _shape_error("an input", f"(..., {stacks} or 1, {width})", x)
+    if x.dim() < 2 or x.shape[-1] != width or (stacks and stacks != x.shape[-2] != 1):
+        raise _shape_error("an input", f"(..., {stacks or 'stacks'} or 1, {width})", x)

@@ -81,7 +81,7 @@ def by_member(
     spec, leading = Spec("routed", members), x.shape[:-1]
     if len(leading) == 1:
         return Rows(spec, x, routing=Routing(index.expand(leading)))
-    index = index[(slice(None), *[None] * (len(leading) - 1))] if index.dim() else index
+    index = index[(..., *[None] * (len(leading) - 1))]
     return Rows(spec, x.flatten(0, -2), leading, Routing(index.expand(leading).flatten()))
 
 

@@ -61,7 +61,7 @@ def _was_faster(spec: Spec, signature: Signature) -> bool:
 def plan(spec: Spec, signature: Signature) -> KernelPlan:
     if not math.prod(signature.x_shape + signature.weight_shape):
         return aten.plan(spec, signature)  # There is nothing to multiply.
-    from .triton import kernel
+    from . import triton as kernel
 
     # A tile needs rows that share a weight, and a fused fold needs rows that share a result.
     if spec.layout == "routed" and spec.epilogue.fold:

@@ -1,7 +1,6 @@
 """The plan of a call on a kernel. The plan allocates the results, and the kernel fills them."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from .._op import reference
 from .._op.plan import Plan
 from .._op.spec import Gradients, Operands, Signature, Spec
 from . import results
-from .aten.product import product
+from .aten.product import Product, product
 
 
 class Kernel(Protocol):
@@ -32,7 +31,7 @@ class SpecPlan(Plan):
         self.spec, self.signature = spec, signature
         outputs = signature.weight_shape[-2]
         self.shapes = signature.x_shape, signature.weight_shape, (spec.groups, outputs)
-        self.order = results.order_of(spec, signature)
+        self.gradient_forms = results.forms_of_gradients(spec, signature)
         # The backward pass of a logsumexp recomputes the product, and divides by the result.
         self.keeps_operands = spec.epilogue.fold is not None
         self.keeps_result = spec.epilogue.fold == "logsumexp"
@@ -45,23 +44,15 @@ class KernelPlan(SpecPlan):
     """With `in_torch`, eager calls run that under autograd, and only compiled ones the kernel."""
 
     def __init__(
-        self,
-        spec: Spec,
-        signature: Signature,
-        kernel: Kernel,
-        in_torch: Callable[[Spec, Operands], Tensor] | None = None,
+        self, spec: Spec, signature: Signature, kernel: Kernel, in_torch: Product | None = None
     ) -> None:
         super().__init__(spec, signature)
-        is_empty = 0 in signature.x_shape or 0 in signature.weight_shape
-        self.kernel = _EmptyFold() if spec.epilogue.fold and is_empty else kernel
-        self.in_torch = in_torch
+        self.kernel, self.in_torch = kernel, in_torch
         self._result = results.form_of_result(spec, signature)
-        self._result_dtype = results.dtype_of_result(spec, signature)
-        self._gradients = results.forms_of_gradients(spec, signature, self.order)
 
     def forward(self, operands: Operands) -> Tensor:
-        shape, strides = self._result
-        y = operands.x.new_empty_strided(shape, strides, dtype=self._result_dtype)
+        (shape, strides), dtype = self._result
+        y = operands.x.new_empty_strided(shape, strides, dtype=dtype)
         self.kernel.forward(self.spec, operands, y)
         return y
 
@@ -74,7 +65,7 @@ class KernelPlan(SpecPlan):
             x = _with_strides(operands.x, self.signature.x_strides)
             weight = _with_strides(operands.weight, self.signature.weight_strides)
             operands, y = operands._replace(x=x, weight=weight), y.contiguous()
-        gradients = results.empty_gradients(operands.x, self._gradients, needed)
+        gradients = results.empty_gradients(operands.x, self.gradient_forms, needed)
         self.kernel.backward(self.spec, operands, y, dy, gradients)
         return gradients
 
@@ -84,17 +75,3 @@ def _with_strides(saved: Tensor, strides: tuple[int, ...]) -> Tensor:
         return saved
     distinct = saved[tuple(slice(None if stride else 1) for stride in strides)]
     return saved.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(saved.shape)
-
-
-class _EmptyFold:
-    """The kernel of a fold that has no rows, no terms or no outputs. No other kernel gets one."""
-
-    def forward(self, spec: Spec, operands: Operands, y: Tensor) -> None:
-        y.fill_(-math.inf if spec.epilogue.fold == "logsumexp" else 0)
-
-    def backward(
-        self, spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
-    ) -> None:
-        for gradient in into:
-            if gradient is not None:
-                gradient.zero_()

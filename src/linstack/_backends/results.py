@@ -11,8 +11,8 @@ from .._torch.calls import surely
 
 
 class Form(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Sequence[int]
+    strides: Sequence[int]
 
 
 def _form(shape: tuple[int, ...], swapped: int | None = None) -> Form:
@@ -26,49 +26,32 @@ def _form(shape: tuple[int, ...], swapped: int | None = None) -> Form:
     return Form(tuple(shape), tuple(strides))
 
 
-def form_of_result(spec: Spec, signature: Signature) -> Form:
-    rows, outputs = signature.x_shape[0], signature.weight_shape[-2]
-    if spec.layout == "stacked" and spec.epilogue.fold is None:
-        # With a weight for each stack, each stack's rows lie together, as they do after `bmm`.
-        is_stack_major = len(signature.weight_shape) == 3
-        return _form((rows, spec.groups, outputs), swapped=0 if is_stack_major else None)
-    is_routed_fold = spec.layout == "routed" and spec.epilogue.fold is not None
-    return _form((spec.results if is_routed_fold else rows, outputs))
+def form_of_result(spec: Spec, signature: Signature) -> tuple[Form, torch.dtype]:
+    rows, outputs, dtype = signature.x_shape[0], signature.weight_shape[-2], signature.dtype
+    if spec.epilogue.fold:
+        rows = spec.results if spec.layout == "routed" else rows
+        return _form((rows, outputs)), torch.promote_types(dtype, torch.float32)
+    if spec.layout != "stacked":
+        return _form((rows, outputs)), dtype
+    # With a weight for each stack, each stack's rows lie together, as they do after `bmm`.
+    is_stack_major = len(signature.weight_shape) == 3
+    return _form((rows, spec.groups, outputs), swapped=0 if is_stack_major else None), dtype
 
 
-def dtype_of_result(spec: Spec, signature: Signature) -> torch.dtype:
-    dtype = signature.dtype
-    return torch.promote_types(dtype, torch.float32) if spec.epilogue.fold else dtype
-
-
-class Order(NamedTuple):
-    """Each gradient gets the order of its operand in memory, so that autograd need not copy it."""
-
-    x_is_stack_major: bool = False
-    weight_is_transposed: bool = False
-
-
-def order_of(spec: Spec, signature: Signature) -> Order:
-    if spec.epilogue.fold is not None:
-        return Order()
-    x, weight = signature.x_strides, signature.weight_strides
-    return Order(
-        x_is_stack_major=spec.layout == "stacked" and surely(x[0] < x[1]),
-        weight_is_transposed=not signature.has_scales and surely(weight[-2] < weight[-1]),
-    )
-
-
-def forms_of_gradients(spec: Spec, signature: Signature, order: Order) -> list[Form]:
-    """One for each field of `Gradients`."""
+def forms_of_gradients(spec: Spec, signature: Signature) -> list[Form]:
+    """Each gets the order of its operand in memory, so that autograd need not copy it."""
+    x, weight, is_product = signature.x_strides, signature.weight_strides, not spec.epilogue.fold
+    is_stack_major = is_product and spec.layout == "stacked" and surely(x[0] < x[1])
+    is_transposed = is_product and not signature.has_scales and surely(weight[-2] < weight[-1])
     outputs, inputs = signature.weight_shape[-2:]
     return [
-        _form(signature.x_shape, swapped=0 if order.x_is_stack_major else None),
-        _form(signature.weight_shape, swapped=-2 if order.weight_is_transposed else None),
+        _form(signature.x_shape, swapped=0 if is_stack_major else None),
+        _form(signature.weight_shape, swapped=-2 if is_transposed else None),
         *(_form((spec.groups, width)) for width in (inputs, outputs, outputs)),
     ]
 
 
-def empty_gradients(like: Tensor, forms: Sequence[Form], needed: Sequence[bool]) -> Gradients:
+def empty_gradients(like: Tensor, forms: Sequence[Form], needed: Sequence[int]) -> Gradients:
     new, (x, weight, r, s, bias) = like.new_empty_strided, forms
     for_x, for_weight, for_r, for_s, for_bias = needed
     return Gradients(

@@ -18,7 +18,7 @@ from .._backends.aten import product
 from .._backends.kernel_plan import KernelPlan, SpecPlan
 from .._op import reference
 from .._op.plan import run_with_autograd
-from .._op.spec import Epilogue, Gradients, Layout, Operands, Routing, Signature, Spec, signature_of
+from .._op.spec import Epilogue, Gradients, Operands, Routing, Signature, Spec, signature_of
 from .._torch import operators
 from .._torch.calls import surely
 from .selection import plan_for
@@ -50,18 +50,15 @@ def _flattened(backend: str, spec: Spec, operands: Operands) -> tuple[object, ..
     return repr((backend, spec.layout, *spec.epilogue)), sizes, *operands[:5], index
 
 
-@functools.cache
-def _parsed(options: str) -> tuple[str, Layout, Epilogue]:
-    backend, layout, *epilogue = ast.literal_eval(options)
-    return backend, layout, Epilogue(*epilogue)
+_parsed = functools.cache(ast.literal_eval)
 
 
 def _on_a_flat_call(function: Callable[..., _R]) -> Callable[..., _R]:
     def unflatten(options: str, sizes: Sequence[int], *rest: Tensor) -> _R:
-        (backend, layout, epilogue), (groups, run, results, terms) = _parsed(options), sizes
+        (backend, layout, *epilogue), (groups, run, results, terms) = _parsed(options), sizes
         x, weight, r, s, bias, index, *more = rest
         operands = Operands(x, weight, r, s, bias, None if index is None else Routing(index))
-        spec = Spec(layout, groups, run, results, terms, epilogue)
+        spec = Spec(layout, groups, run, results, terms, Epilogue(*epilogue))
         return function(_Call(backend, spec, operands), *more)
 
     return unflatten
@@ -85,7 +82,7 @@ def _lowered(call: _Call) -> Tensor:
         # The compiler would copy a weight for each routed row.
         or (spec.layout == "routed" and weight.dim() == 3)
     ):
-        y = run_with_autograd(*operands, _OperatorPlan(backend, spec, signature_of(operands)))
+        y = run_with_autograd(_OperatorPlan(backend, spec, signature_of(operands)), *operands)
     else:
         y = _for_the_compiler_to_fuse(spec, operands)
     return y if spec.epilogue == whole.epilogue else reference.finish(whole, y)
@@ -117,7 +114,8 @@ class _OperatorPlan(SpecPlan):
     ) -> Gradients:
         call = _flattened(self._backend, self.spec, operands)
         y = None if y is None else y.contiguous()
-        return Gradients(*_kernel_backward(*call, y, dy, needed, self.order))
+        x, weight, *_ = self.gradient_forms
+        return Gradients(*_kernel_backward(*call, y, dy, needed, x.strides, weight.strides))
 
 
 def _result(call: _Call) -> Tensor:
@@ -125,25 +123,23 @@ def _result(call: _Call) -> Tensor:
 
 
 def _empty_result(call: _Call) -> Tensor:
-    spec, signature = call.spec, signature_of(call.operands)
-    form, dtype = results.form_of_result(spec, signature), results.dtype_of_result(spec, signature)
+    form, dtype = results.form_of_result(call.spec, signature_of(call.operands))
     return call.operands.x.new_empty_strided(*form, dtype=dtype)
 
 
-def _gradients(
-    call: _Call, y: Tensor | None, dy: Tensor, needed: Sequence[bool], order: Sequence[bool]
-) -> Gradients:
-    gradients = _empty_gradients(call, y, dy, needed, order)
+def _gradients(call: _Call, y: Tensor | None, dy: Tensor, *wanted: Sequence[int]) -> Gradients:
+    gradients = _empty_gradients(call, y, dy, *wanted)
     call.plan().kernel.backward(call.spec, call.operands, y, dy, gradients)
     return gradients
 
 
 def _empty_gradients(
-    call: _Call, y: Tensor | None, dy: Tensor, needed: Sequence[bool], order: Sequence[bool]
+    call: _Call, y: Tensor | None, dy: Tensor, *wanted: Sequence[int]
 ) -> Gradients:
-    forms = results.forms_of_gradients(
-        call.spec, signature_of(call.operands), results.Order(*order)
-    )
+    """The strides come as arguments, because x or the weight may be a stand-in."""
+    needed, x_strides, weight_strides = wanted
+    x, weight, *vectors = results.forms_of_gradients(call.spec, signature_of(call.operands))
+    forms = [results.Form(x.shape, x_strides), results.Form(weight.shape, weight_strides), *vectors]
     return results.empty_gradients(call.operands.x, forms, needed)
 
 
@@ -156,8 +152,8 @@ _kernel_forward = operators.opaque(
 )
 _kernel_backward = operators.opaque(
     "kernel_backward",
-    f"({_FLAT_CALL}, Tensor? y, Tensor dy, bool[] needed, bool[] order) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({_FLAT_CALL}, Tensor? y, Tensor dy, bool[] needed, SymInt[] x_strides, "
+    "SymInt[] weight_strides) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_on_a_flat_call(_gradients),
     allocate=_on_a_flat_call(_empty_gradients),
 )

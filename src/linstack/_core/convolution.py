@@ -56,8 +56,8 @@ def rank_one_convolution(operands: Operands, geometry: Geometry) -> Tensor:
         return results[0] if len(results) == 1 else torch.cat(results)
     if torch.is_grad_enabled():
         # With two plans, autograd can free z before the convolution's backward pass begins.
-        z = run_with_autograd(*Operands(x, weight, r), _ScaleThenConvolve(x, weight, geometry))
-        return run_with_autograd(*Operands(z, weight=s, bias=bias), _Scale(z, s))
+        z = run_with_autograd(_ScaleThenConvolve(x, weight, geometry), *Operands(x, weight, r))
+        return run_with_autograd(_Scale(z, s), *Operands(z, weight=s, bias=bias))
     z = torch.convolution(_scaled(x, r), weight, None, *geometry)
     return _scaled(z, s, bias, out=z)
 

@@ -28,9 +28,7 @@ class Memo:
             self.direct_spec = spec
 
 
-@functools.lru_cache(maxsize=1024)
-def memo_under(key: Hashable) -> Memo:
-    return Memo()
+memo_under = functools.lru_cache(maxsize=1024)(lambda key: Memo())
 
 
 def memo_of(given: Operands, mode: Mode, option: Hashable, *indices: object) -> Memo:

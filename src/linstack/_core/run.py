@@ -14,7 +14,7 @@ from .selection import UNKNOWN_TORCH, forced, plan_for, say_once
 
 
 def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
-    """`reference.evaluate`, on the best backend or the forced one.
+    """The product and its epilogue, on the best backend or the forced one.
 
     The result of a fold may be wider than x. The backward pass of a logsumexp reads its result, so
     the user must get a copy.
@@ -28,19 +28,18 @@ def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
     if plan.in_torch is not None:
         y = unviewed(plan.in_torch(spec, operands))
     elif torch.is_grad_enabled():
-        y = run_with_autograd(*operands, plan)
+        y = run_with_autograd(plan, *operands)
     else:
         y = plan.forward(operands)
     return y if plan.spec.epilogue == spec.epilogue else reference.finish(spec, y)
 
 
 def _run_without_a_plan(name: str, spec: Spec, operands: Operands, mode: Mode) -> Tensor:
-    if name == "reference":
-        return reference.evaluate(spec, operands)
-    # A compiled call gets the gradients of real numbers, which leave out the conjugates.
-    if mode == "compiled" and not operands.x.is_complex():
-        return compiled.run(name, spec, operands)
-    if UNKNOWN_TORCH and not is_watched():
-        say_once(UNKNOWN_TORCH)
-        return reference.finish(spec, product(spec, operands))
-    return reference.evaluate(spec, operands)
+    if name != "reference":
+        # The passes of a compiled call leave out the conjugates that complex numbers need.
+        if mode == "compiled" and not operands.x.is_complex():
+            return compiled.run(name, spec, operands)
+        if UNKNOWN_TORCH and not is_watched():
+            say_once(UNKNOWN_TORCH)
+            return reference.finish(spec, product(spec, operands))
+    return reference.finish(spec, reference.product(spec, operands))

@@ -5,15 +5,32 @@ import functools
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 import torch
 
 from .._backends import composed, cpu, gpu
 from .._backends.aten import backend as aten
 from .._backends.kernel_plan import KernelPlan
-from .._backends.protocols import Backend
 from .._op.spec import Signature, Spec
 from .._torch.names import MISSING
+
+
+class Backend(Protocol):
+    """What each of the backends' modules provides."""
+
+    def absence(self) -> str | None:
+        """Why the backend is not usable on this machine, with the cure, or None if it is usable."""
+
+    def runs_on(self) -> str:
+        """What `backends()` says of a usable backend."""
+
+    def refusal(self, spec: Spec, signature: Signature, is_forced: bool) -> str | None:
+        """Why the backend declines a call. Unless it is forced, being slower is a reason too."""
+
+    def plan(self, spec: Spec, signature: Signature) -> KernelPlan:
+        """How to run a call that the backend has not declined."""
+
 
 # "auto" takes the first that does not decline the call. The reference needs no plan.
 _BACKENDS: Mapping[str, Backend] = {"cpu": cpu, "triton": gpu, "aten": aten}
@@ -73,9 +90,11 @@ def _absence(name: str) -> str | None:
 def plan_for(name: str, spec: Spec, signature: Signature, whole: bool = False) -> KernelPlan:
     """The plan on the backend of this name. Unless `whole`, it may leave out the epilogue."""
     spec = spec if whole else composed.part_for_the_kernel(spec, signature.weight_shape)
+    if name != "auto" and (reason := _BACKENDS[name].refusal(spec, signature, is_forced=True)):
+        raise RuntimeError(f"the {name} backend cannot run this call: {reason}")
+    if spec.epilogue.fold and 0 in signature.x_shape + signature.weight_shape:
+        return aten.plan(spec, signature)  # The other kernels need something to fold.
     if name != "auto":
-        if reason := _BACKENDS[name].refusal(spec, signature, is_forced=True):
-            raise RuntimeError(f"the {name} backend cannot run this call: {reason}")
         return _BACKENDS[name].plan(spec, signature)
     if cpu.takes(signature.dtype, signature.device) and (reason := cpu.absence()):
         say_once(reason)

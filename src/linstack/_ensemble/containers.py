@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution
 
-# The positional and the named arguments of a call.
-Arguments = tuple[tuple[object, ...], dict[str, object]]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+Arguments = tuple[Args, Kwargs]
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -9,23 +9,19 @@ from torch import Tensor, nn
 from .._layers.members import HasMembers
 from .._torch.calls import is_watched, untraced
 from .axis import PLAIN_SHAPES
-from .containers import Arguments, map_tensors
+from .containers import Args, Arguments, Kwargs, map_tensors
 
 COUNT_FROM_THE_END = (
     "Its forward must count dimensions from the end, as in torch.cat([a, b], dim=-1) and x[..., :2]"
 )
 
 
-def _feed_every_stack(
-    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-) -> Arguments:
+def _feed_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Arguments:
     """Expand (..., 1, I) inputs, so that dropout differs by member and `cat` finds equal sizes."""
     return map_tensors(lambda x: _for_every_stack(model, x), (args, kwargs))
 
 
-def _copy_for_every_stack(
-    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-) -> Arguments:
+def _copy_for_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Arguments:
     """The same for a model that writes to its input, of which each member then needs its own."""
 
     def copied(x: Tensor) -> Tensor:
@@ -47,7 +43,7 @@ def _has_one_stack(x: Tensor) -> bool:
     return x.dim() >= 2 and x.shape[-2] == 1
 
 
-def _explain_failure(model: nn.Module, args: tuple[object, ...], output: object) -> None:
+def _explain_failure(model: nn.Module, args: Args, output: object) -> None:
     """Add the likely cure to an error from a stacked `forward` that was never checked."""
     error = sys.exc_info()[1] if output is None and not is_watched() else None
     if not isinstance(error, (RuntimeError, IndexError)) or len(error.args) != 1:
@@ -102,7 +98,7 @@ class _KeepBuffers:
         self._saved: list[Tensor] = []
         self._had_statistics = self._has_statistics()
 
-    def __call__(self, module: nn.Module, args: tuple[object, ...], *output: object) -> None:
+    def __call__(self, module: nn.Module, args: Args, *output: object) -> None:
         # `data`, because autograd may have saved the buffer and must not see it change.
         buffers = [(getattr(self._owner, name).data, rows) for name, rows in self._rows]
         if not output:

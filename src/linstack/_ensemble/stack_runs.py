@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .axis import member_tensors
-from .containers import Arguments, map_tensors, tensors_in
+from .containers import Args, Arguments, map_tensors, tensors_in
 from .perturbation import STEADY_SAMPLERS, away_from_zero
 from .state import same_random_numbers
 
@@ -110,11 +110,7 @@ class _Steady(TorchFunctionMode):
         self._operations_left = most_operations
 
     def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: tuple[object, ...] = (),
-        kwargs: Any = None,
+        self, function: Callable[..., object], types: object, args: Args = (), kwargs: Any = None
     ) -> object:
         self._operations_left -= 1
         if self._operations_left < 0:

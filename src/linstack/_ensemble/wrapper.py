@@ -15,7 +15,7 @@ from .._layers.rank_one import RankOneLayer
 from .._torch.calls import is_watched, mode_of, untraced
 from .._torch.tracing import UNAVAILABLE, while_compiling
 from . import first_calls
-from .containers import map_tensors, tensors_in
+from .containers import Args, Kwargs, map_tensors, tensors_in
 from .convert import check_members_agree, convert
 from .wrapper_checks import check_layout
 from .wrapper_passes import Call
@@ -84,12 +84,10 @@ class BatchEnsemble(nn.Module):
             args = (kwargs.pop("x"),)  # the original's name for the only argument
         if not is_watched():
             return first_calls.run_checked(self, self._call(args, kwargs))
-        if mode_of() == "compiled" and (
-            refusal := while_compiling(_check_in_a_trace, self, args, kwargs)
-        ):
-            args, kwargs = map_tensors(
-                lambda x: first_calls.refuse(x.detach(), refusal), (args, kwargs)
-            )
+        is_compiled = mode_of() == "compiled"
+        if is_compiled and (refusal := while_compiling(_check_in_a_trace, self, args, kwargs)):
+            given = args, kwargs
+            args, kwargs = map_tensors(lambda x: first_calls.refuse(x.detach(), refusal), given)
         if self._tiles:
             args, kwargs, _ = self._tiled(args, kwargs)
         return self.core_model(*args, **kwargs)
@@ -98,7 +96,7 @@ class BatchEnsemble(nn.Module):
     def _tiles(self) -> bool:
         return not self.training or self.repeat_training_inputs
 
-    def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
+    def _call(self, args: Args, kwargs: Kwargs) -> Call:
         if self._tiles:
             return Call(*self._tiled(args, kwargs))
         values = [*args, *kwargs.values()]
@@ -114,9 +112,7 @@ class BatchEnsemble(nn.Module):
         names = self._positional_names
         return [names[at] if at < len(names) else f"argument {at}" for at in range(count)]
 
-    def _tiled(
-        self, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[tuple[object, ...], dict[str, object], list[Tensor]]:
+    def _tiled(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, list[Tensor]]:
         """Both with their tensors tiled, and those tensors."""
         done: list[tuple[Tensor, Tensor]] = []
 
@@ -145,9 +141,7 @@ class BatchEnsemble(nn.Module):
         return args, kwargs, [tiled for _, tiled in done]
 
 
-def _check_in_a_trace(
-    wrapper: BatchEnsemble, args: tuple[object, ...], kwargs: dict[str, object]
-) -> str | None:
+def _check_in_a_trace(wrapper: BatchEnsemble, args: Args, kwargs: Kwargs) -> str | None:
     if wrapper is UNAVAILABLE:
         return None
     if args is UNAVAILABLE or kwargs is UNAVAILABLE:

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from .._arguments.indices import IndexLike
 from .._arguments.rows import member_of_each_row
-from .._layers.rank_one import RankOneLayer, observed, observed_by
+from .._layers.rank_one import Forward, Member, RankOneLayer, observed, observed_by
 from .bypass import ABOUT_A_TENSOR
-from .containers import map_tensors, tensors_in
+from .containers import Args, Kwargs, map_tensors, tensors_in
 from .perturbation import STEADY_SAMPLERS, away_from_zero, noise
 from .state import Snapshot, has_values, same_random_numbers
 
@@ -37,8 +36,8 @@ _ALSO_ABOUT_A_TENSOR = {
 class Call(NamedTuple):
     """The arguments that the model gets, and those of their tensors that hold the batch."""
 
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
+    args: Args
+    kwargs: Kwargs
     batch: list[Tensor]
 
     @property
@@ -152,13 +151,7 @@ class _Observer(TorchFunctionMode):
         self._change, self._record, self._parameters = change, record, parameters
         self._layers_of_weights: dict[Tensor, nn.Module] = {}
 
-    def call(
-        self,
-        layer: RankOneLayer,
-        forward: Callable[..., Tensor],
-        x: Tensor,
-        member: IndexLike | None,
-    ) -> Tensor:
+    def call(self, layer: RankOneLayer, forward: Forward, x: Tensor, member: Member) -> Tensor:
         change, record = self._change, self._record
         seen = record.inputs.setdefault(layer, [])
         with observed_by(None):

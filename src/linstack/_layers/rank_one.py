@@ -16,19 +16,15 @@ from .members import HasMembers
 from .scale_init import check_init, init_scale_
 
 Child = nn.Linear | nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d
+Forward = Callable[..., Tensor]
+Member = IndexLike | None
 _Layer = TypeVar("_Layer", bound="RankOneLayer")
 
 
 class Observer(Protocol):
     """Stands between a model and its rank-1 layers while `BatchEnsemble` checks the model."""
 
-    def call(
-        self,
-        layer: "RankOneLayer",
-        forward: Callable[..., Tensor],
-        x: Tensor,
-        member: IndexLike | None,
-    ) -> Tensor:
+    def call(self, layer: "RankOneLayer", forward: Forward, x: Tensor, member: Member) -> Tensor:
         """The result of `forward(layer, x, member=member)`, as the model is to see it."""
 
     def weight(self, layer: "RankOneLayer") -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.calls import bare_apply, is_lazy_zero, mode_of
-from .spec import Gradients, Operands, Routing
+from .spec import Gradients, Operands
 
 
 class Plan:
@@ -39,18 +39,10 @@ class Plan:
 
 class _Planned(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        r: Tensor | None,
-        s: Tensor | None,
-        bias: Tensor | None,
-        routing: Routing | None,
-        plan: Plan,
-    ) -> Tensor:
-        y = plan.forward(Operands(x, weight, r, s, bias, routing))
-        for_x, for_weight, for_r, for_s, _, _, _ = ctx.needs_input_grad
+    def forward(ctx: Any, plan: Plan, *fields: Any) -> Tensor:
+        x, weight, r, s, bias, routing = operands = Operands(*fields)
+        y = plan.forward(operands)
+        _, for_x, for_weight, for_r, for_s, _, _ = ctx.needs_input_grad
         keeps_both = plan.keeps_operands or for_r or for_s
         ctx.save_for_backward(
             x if keeps_both or for_weight else None,
@@ -68,16 +60,16 @@ class _Planned(torch.autograd.Function):
         # Dynamo arrives here if compiled code starts the backward pass of an eager call. We ask
         # first, because `disable` imports Dynamo.
         gradients = torch.compiler.disable(_gradients) if is_dynamo_compiling() else _gradients
-        return *gradients(ctx, dy), None, None
+        return None, *gradients(ctx, dy), None
 
 
-# It takes the fields of `Operands`, and then the plan.
+# It takes a plan and then the fields of `Operands`, because autograd does not look into a tuple.
 run_with_autograd = bare_apply(_Planned)
 
 
 def _gradients(ctx: Any, dy: Tensor) -> Gradients:
     x, weight, r, s, bias, y = ctx.saved_tensors
-    plan, needed = ctx.plan, ctx.needs_input_grad[:5]
+    plan, needed = ctx.plan, ctx.needs_input_grad[1:6]
     x_shape, weight_shape, bias_shape = plan.shapes
     x = _stand_in(x_shape, dy) if x is None else x
     weight = _stand_in(weight_shape, dy) if weight is None else weight

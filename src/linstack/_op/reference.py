@@ -15,10 +15,6 @@ from .spec import Operands, Routing, Spec
 _Scale = TypeVar("_Scale", bound=Tensor | None)
 
 
-def evaluate(spec: Spec, operands: Operands) -> Tensor:
-    return finish(spec, product(spec, operands))
-
-
 def product(spec: Spec, operands: Operands) -> Tensor:
     x, weight, r, s, bias, routing = operands
     if spec.layout != "stacked":

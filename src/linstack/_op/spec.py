@@ -41,20 +41,15 @@ class Spec(NamedTuple):
     epilogue: Epilogue = NO_EPILOGUE
 
 
-class SortedRows(NamedTuple):
-    """Group g has the routed rows order[starts[g] : starts[g + 1]]."""
-
-    order: Tensor
-    starts: Tensor
-
-
 @dataclass
 class Routing:
     """The group of each routed row, as an int64 from 0 to groups - 1."""
 
     index: Tensor
     # A kernel that sorts the rows leaves the result here, so that the backward pass finds it.
-    sorted: SortedRows | None = None
+    # Group g then has the rows order[starts[g] : starts[g + 1]].
+    order: Tensor | None = None
+    starts: Tensor | None = None
 
 
 class Operands(NamedTuple):

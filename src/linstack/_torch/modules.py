@@ -1,5 +1,6 @@
 """Reads and edits the private tables in which a module keeps its parameters and hooks."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +9,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_globals
 
 from .calls import is_traced
-from .names import MISSING
+from .names import HOOK_TABLES, MISSING
 
-_GLOBAL_HOOKS = (
-    ()
-    if MISSING
-    else (
-        module_globals._global_forward_hooks,
-        module_globals._global_forward_pre_hooks,
-        module_globals._global_backward_hooks,
-        module_globals._global_backward_pre_hooks,
-    )
-)
+_GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}", None) for name in HOOK_TABLES]
 
 
 def attributes(module: nn.Module, *names: str) -> list[Any]:
@@ -57,12 +49,7 @@ def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Ten
 
 def call_changers(module: nn.Module) -> list[object]:
     """What was attached to this one module to change its calls: hooks, or another `forward`."""
-    tables = module._forward_pre_hooks, module._forward_hooks
-    found = [
-        hook
-        for table in (*tables, module._backward_pre_hooks, module._backward_hooks)
-        for hook in table.values()
-    ]
+    found = [hook for name in HOOK_TABLES for hook in getattr(module, name).values()]
     found += [module.forward] if "forward" in module.__dict__ else []
     return [hook for hook in found if hook is not _marker_hook]
 
@@ -93,7 +80,8 @@ def _marker_hook(module: nn.Module, args: tuple[object, ...]) -> None:
     return None
 
 
-_ONLY_THE_MARKER = {_MARKER_KEY: _marker_hook}
+_hooks_of = operator.attrgetter(*HOOK_TABLES)
+_ONLY_THE_MARKER: object = {_MARKER_KEY: _marker_hook}, {}, {}, {}
 
 
 class NeverBypassed(nn.Module):
@@ -109,16 +97,8 @@ class NeverBypassed(nn.Module):
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Torch's way of calling a module with hooks would add a fifth to a small call.
-        if (
-            MISSING
-            or is_dynamo_compiling()
-            or is_traced()
-            or self._forward_pre_hooks != _ONLY_THE_MARKER
-            or self._forward_hooks
-            or self._backward_hooks
-            or self._backward_pre_hooks
-            or any(_GLOBAL_HOOKS)
-        ):
+        is_special = MISSING or is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS)
+        if is_special or _hooks_of(self) != _ONLY_THE_MARKER:
             return super()._call_impl(*args, **kwargs)
         return self.forward(*args, **kwargs)
 

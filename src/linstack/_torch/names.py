@@ -7,6 +7,7 @@ import operator
 
 import torch
 
+HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 PRIVATE_NAMES = (
     "_C._are_functorch_transforms_active",
     "_C._dynamo",
@@ -23,10 +24,7 @@ PRIVATE_NAMES = (
     "Tensor._is_zerotensor",
     "autograd.forward_ad._current_level",
     "compiler._is_exporting_flag",
-    "nn.modules.module._global_backward_hooks",
-    "nn.modules.module._global_backward_pre_hooks",
-    "nn.modules.module._global_forward_hooks",
-    "nn.modules.module._global_forward_pre_hooks",
+    *(f"nn.modules.module._global{name}" for name in HOOK_TABLES),
     "ops.aten._unsafe_view",
     "overrides._get_current_function_mode_stack",
 )

@@ -70,7 +70,7 @@ def _call_while_compiling(context: Any) -> None:
     def real(variable: Any) -> Any:
         variable = variable.realize() if variable.source is None else variable
         if variable.source is not None:
-            return eval(variable.source.name, frame)  # a source is an expression in L and G
+            return eval(variable.source.name, frame)  # The name is an expression in L and G.
         kind = variable.python_type()
         if kind is dict:
             return {key: real(item) for key, item in variable.keys_as_python_constant().items()}

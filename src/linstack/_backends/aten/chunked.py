@@ -53,6 +53,8 @@ class Chunk(NamedTuple):
 
 def chunks(spec: Spec, operands: Operands, y: Tensor) -> list[Chunk]:
     (results, outputs), routing = y.shape, operands.routing
+    if not (operands.x.numel() and y.numel()):
+        return []
     terms, step = (spec.groups, 1) if routing is None else (spec.terms, spec.terms)
     elements = _CHUNK_CPU
     if not y.is_cpu:
@@ -135,7 +137,9 @@ class ChunkedFold:
         self._kernel = kernel
 
     def forward(self, spec: Spec, operands: Operands, y: Tensor) -> None:
-        for chunk in chunks(spec, operands, y):
+        if not (pieces := chunks(spec, operands, y)):
+            y.fill_(0 if spec.epilogue.fold == "sum" else -math.inf)
+        for chunk in pieces:
             z, result = self._z(spec, operands, chunk), chunk.of_result(y)
             if spec.epilogue.fold == "sum":
                 result.copy_(z.sum(1, keepdim=True, dtype=y.dtype))
@@ -156,7 +160,7 @@ class ChunkedFold:
             return shares.conj().mul_(chunk.of_result(dy)).to(operands.x.dtype)
 
         pieces = chunks(spec, operands, dy)
-        if spec.layout == "stacked":
+        if pieces and spec.layout == "stacked":
             return fill_stacked_gradients(z_gradient, pieces, operands, into)
         x, bare = operands.x, spec._replace(epilogue=NO_EPILOGUE)
         totals = Gradients(*(t if t is None else t.zero_() for t in map(_for_sums, into)))

@@ -7,7 +7,7 @@ call, of its own.
 import torch
 from torch import Tensor
 
-# Costs in multiply-adds: of one more call, and of moving one element.
+# One more call, and moving one element, cost as much as this many multiply-adds.
 _CALL_CPU, _CALL_ACCELERATOR, _MOVE = 1 << 21, 1 << 28, 32
 
 
@@ -49,7 +49,7 @@ def _cheapest_depth(counts: list[int], weight: Tensor) -> int:
     in_longer_stacks = 0
     for longer, depth in enumerate([*sorted(counts, reverse=True), 0]):
         all_rows = stacks * depth + in_longer_stacks - longer * depth
-        if all_rows <= 4 * rows or not depth:  # so that memory follows the batch
+        if all_rows <= 4 * rows or not depth:  # The padding must not dwarf the batch.
             costs.setdefault(depth, all_rows * row + longer * call)
         in_longer_stacks += depth
     return min(costs, key=costs.__getitem__)

@@ -1,5 +1,7 @@
 """The product in the fastest arrangement of torch's operators. Autograd can differentiate it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,6 +10,7 @@ from ..._op.reference import gathered, group_of_each_row
 from ..._op.spec import Operands, Spec
 from .packing import Packing
 
+Product = Callable[[Spec, Operands], Tensor]
 # Up to this many elements, gathering a weight for each row beats sorting the rows.
 _GATHER_LIMIT_CPU = 1 << 19
 _GATHER_LIMIT_ACCELERATOR = 1 << 23

@@ -45,14 +45,8 @@ def dot_options(tile: Tile, x: Tensor) -> dict[str, object]:
         precision = FULL_PRECISION
     else:
         precision = "tf32"  # Triton ignores this for 16-bit operands.
-    return {
-        "HEIGHT": tile.height,
-        "WIDTH": tile.width,
-        "DEPTH": tile.depth,
-        "PRECISION": precision,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
+    sizes = {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth}
+    return {**sizes, "PRECISION": precision, "num_warps": tile.warps, "num_stages": tile.stages}
 
 
 def launch(

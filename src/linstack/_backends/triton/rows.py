@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.language import tensor
 
 from ..._op.spec import Operands, Spec
-from .sort import sorted_rows
+from .sort import sort_rows
 
 # Triton compiles anew when an integer argument becomes 1 or a multiple of 16. These arguments
 # change with the batch size, so the kernels tell Triton not to look at their values.
@@ -26,9 +26,11 @@ class Grouping(NamedTuple):
 
 
 def grouping_of(spec: Spec, operands: Operands) -> Grouping:
-    groups, rows = spec.groups, operands.x.shape[0]
-    if operands.routing is not None:
-        return Grouping(*sorted_rows(operands.routing, groups), groups, run=0, total=rows)
+    groups, rows, routing = spec.groups, operands.x.shape[0], operands.routing
+    if routing is not None:
+        if routing.order is None:
+            sort_rows(routing, groups)
+        return Grouping(routing.order, routing.starts, groups, run=0, total=rows)
     if spec.layout == "stacked":
         return Grouping(None, None, groups, run=rows, total=rows * groups)
     return Grouping(None, None, groups, spec.run, total=rows)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..._op.spec import Routing, SortedRows
+from ..._op.spec import Routing
 from .launch import launch
 
 _BLOCK = 2048
@@ -32,9 +32,7 @@ def _sort(
         position += tl.sum(mine)
 
 
-def sorted_rows(routing: Routing, groups: int) -> SortedRows:
-    if routing.sorted is not None:
-        return routing.sorted
+def sort_rows(routing: Routing, groups: int) -> None:
     index, total = routing.index, routing.index.shape[0]
     if total <= _MOST_ROWS and total * groups <= _MOST_READS:
         order, starts = index.new_empty(total), index.new_empty(groups + 1)
@@ -44,5 +42,4 @@ def sorted_rows(routing: Routing, groups: int) -> SortedRows:
         keys, order = index.int().sort(stable=True)
         firsts = torch.arange(groups + 1, dtype=keys.dtype, device=keys.device)
         starts = torch.searchsorted(keys, firsts)
-    routing.sorted = SortedRows(order, starts)
-    return routing.sorted
+    routing.order, routing.starts = order, starts
