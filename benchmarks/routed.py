@@ -59,6 +59,8 @@ def build(shape: Shape, like: dict[str, Any], skewed: bool) -> Case:
         "sort, loop": lambda: by_hand(_sorted_loop),
         "grouped_mm": lambda: by_hand(_grouped_mm),
     }
+    if inputs * x.element_size() % 16 or outputs * x.element_size() % 16:
+        del builders["grouped_mm"]  # It refuses such widths.
     floats = rows * picks * (2 * inputs + outputs) + weight.numel() + bias.numel()
     return Case(
         builders,

@@ -1,7 +1,6 @@
 // Reads a Spec and its Operands, which src/linstack/_op/spec.py documents.
 #pragma once
 
-#include <numeric>
 #include <vector>
 
 #include "problem.h"
@@ -106,16 +105,21 @@ class Call {
     index.expect_shape({rows});
     const auto* values = static_cast<const Index*>(index.data);
     starts_.assign(groups + 2, 0);
-    grouping.empty_groups = groups;
     for (Index row = 0; row < rows; ++row) {
       const Index group = values[row * index.strides[0]];
       if (group < 0 || group >= groups)
         index.fail("lie below " + std::to_string(groups) + ", got " + std::to_string(group));
-      const Index count = ++starts_[group + 2];
-      grouping.empty_groups -= count == 1;
-      grouping.most_rows = std::max(grouping.most_rows, count);
+      ++starts_[group + 2];
     }
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    Index empty_groups = 0, most_rows = 0, total = 0;
+    for (Index group = 0; group < groups; ++group) {
+      const Index count = starts_[group + 2];
+      empty_groups += count == 0;
+      most_rows = std::max(most_rows, count);
+      starts_[group + 2] = total += count;
+    }
+    grouping.empty_groups = empty_groups;
+    grouping.most_rows = most_rows;
     order_.resize(rows);
     for (Index row = 0; row < rows; ++row)
       order_[starts_[values[row * index.strides[0]] + 1]++] = row;

@@ -115,8 +115,9 @@ def test_what_was_not_selected_gets_exactly_zero(backend):
     assert torch.equal(dbias.bool().cpu(), selected)
 
 
-def test_an_index_changed_after_the_call_changes_no_gradient(backend):
-    x, weight, index = backend.randn(4, 3), backend.randn(5, 2, 3), tensor([0, 1, 1, 0])
+@pytest.mark.parametrize("rows", [4, 600])
+def test_an_index_changed_after_the_call_changes_no_gradient(backend, rows):
+    x, weight, index = backend.randn(rows, 3), backend.randn(5, 2, 3), torch.arange(rows) % 2
     y = stacked_linear(x, weight.requires_grad_(), stack_subset=index)
     index.fill_(4)
     assert torch.autograd.grad(y.sum(), weight)[0].any(2).any(1).tolist() == [1, 1, 0, 0, 0]

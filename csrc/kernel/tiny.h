@@ -14,9 +14,8 @@ enum class TinyLoop { kNone, kScalar, kAlongOutputs, kAlongInputs };
 
 // The fastest of the loops for groups of about `rows` rows, if it beats the other methods.
 inline TinyLoop tiny_loop_for(const Product& job, Index rows) {
-  // Costs in cycles. The other methods have a fixed cost for each group, and a smaller one for each
-  // row.
-  const Index budget = (job.weights.shared ? 40 : 160) / rows + 12;
+  // Costs in cycles. The other methods have a fixed cost for each group, and a small one for a row.
+  const Index budget = (job.weights.shared ? 40 : 160) / rows + (rows <= 16 ? 12 : 0);
   const Index inputs = job.inputs, outputs = job.outputs;
   if (job.column_sums || inputs > kMaxColumns || outputs > kMaxColumns) return TinyLoop::kNone;
   TinyLoop best = TinyLoop::kNone;

@@ -77,7 +77,7 @@ def stacked_linear(
     if bias is not None and bias.dim() == 1:
         bias = bias.expand(stacks or 1, -1)
     operands = Operands(batch.x, weight, bias=bias, routing=batch.routing)
-    if is_new:
+    if is_new and mode == "eager":
         memo.note_if_direct(batch.spec, given, operands)
     y = run(batch.spec, operands, mode, memo)
     return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
@@ -98,21 +98,28 @@ def _reduced(
         bias = bias[0] if bias is not None and bias.dim() == 2 else bias
         return getattr(F.linear(x, weight, bias), reduce)(-2).to(x.dtype).clone()
     is_linear = reduce != "logsumexp"
-    if is_linear and index is None and (weight.dim() == 2 or surely(x.shape[-2] < terms)):
-        return _reduced_first(operands, terms, reduce)
+    folds_first = is_linear and index is None and (weight.dim() == 2 or surely(x.shape[-2] < terms))
+    if takes_all_stacks and not (folds_first and weight.dim() == 3):
+        x = x if mode == "eager" and x.shape[-2] == terms else x.expand(*x.shape[:-2], terms, -1)
 
-    shared_bias = None
-    if bias is not None and bias.dim() == 1:
-        bias, shared_bias = (bias.expand(stacks or 1, -1), None) if is_linear else (None, bias)
-    epilogue = Epilogue(fold="sum" if is_linear else "logsumexp")
-    if index is not None:
-        batch = rows.by_index(x, stacks, index, mode, epilogue)
-    elif mode == "eager" and x.shape[-2] == terms:
-        batch = rows.by_stack(x, terms, epilogue)
+    shared_bias, epilogue = None, Epilogue(fold="sum" if is_linear else "logsumexp")
+    if folds_first:
+        # The stacks share the weight or the input. We reduce the other, and multiply only once.
+        # The dtype is explicit because autocast on a GPU would widen a sum to float32.
+        fold = Tensor.sum if reduce == "sum" else Tensor.mean
+        x = fold(x, -2, True, dtype=x.dtype) if weight.dim() == 2 else x
+        weight = weight if weight.dim() == 2 else fold(weight, 0, dtype=x.dtype)
+        bias = None if bias is None else fold(bias.expand(terms, -1), 0, True, dtype=x.dtype)
+        batch = rows.in_blocks(x, 1)
     else:
-        batch = rows.by_stack(x.expand(*x.shape[:-2], terms, -1), terms, epilogue)
+        if bias is not None and bias.dim() == 1:
+            bias, shared_bias = (bias.expand(stacks or 1, -1), None) if is_linear else (None, bias)
+        if index is None:
+            batch = rows.by_stack(x, terms, epilogue)
+        else:
+            batch = rows.by_index(x, stacks, index, mode, epilogue)
     y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode, memo)
-    if reduce == "mean":
+    if reduce == "mean" and not folds_first:
         y = y / terms
     elif shared_bias is not None:
         y = y + shared_bias
@@ -121,20 +128,6 @@ def _reduced(
     if y.dtype != x.dtype:
         y = y.to(x.dtype)
     return y if x.dim() == 3 else unviewed(y.view(*x.shape[:-2], weight.shape[-2]))
-
-
-def _reduced_first(operands: Operands, terms: int, reduce: str) -> Tensor:
-    """If the stacks share the weight or the input, reduce the other one and multiply only once."""
-    x, weight, bias = operands.x, operands.weight, operands.bias
-    fold = Tensor.sum if reduce == "sum" else Tensor.mean
-    # The dtype is explicit because autocast on a GPU would widen a sum to float32.
-    if weight.dim() == 2:
-        x = fold(x.expand(*x.shape[:-2], terms, -1), -2, keepdim=True, dtype=x.dtype)
-    else:
-        weight = fold(weight, 0, dtype=x.dtype)
-    if bias is not None:
-        bias = fold(bias.expand(terms, -1), 0, dtype=x.dtype)
-    return unviewed(stacked_linear(x, weight, bias).squeeze(-2))
 
 
 def batch_linear(
@@ -193,7 +186,7 @@ def batch_linear(
     else:
         batch = rows.by_stack(x, members) if member_dim else rows.in_blocks(x, members)
     operands = Operands(batch.x, weight, r, s, bias, batch.routing)
-    if is_new:
+    if is_new and mode == "eager":
         memo.note_if_direct(batch.spec, given, operands)
     y = run(batch.spec, operands, mode, memo)
     return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))

@@ -46,6 +46,10 @@ def positions(
     if mode != "eager" or type(index) is not Tensor or not index.is_cpu:
         look_up = _compiled_look_up if mode_of(index) == "compiled" else _looked_up
         return look_up(name, index, size).to(device)
+    if index.numel() > 512:  # `take` is slower for each element, but it is a single call.
+        least, most = torch.aminmax(index)
+        if least.item() >= 0 and most.item() < size:
+            return index.to(device, copy=True)
     try:
         return _all_positions(size).take(index).to(device)
     except IndexError:

@@ -8,32 +8,22 @@ when the graph runs and the sizes are known.
 import ast
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._backends import composed, cpu, results
 from .._backends.aten import product
-from .._backends.kernel_plan import KernelPlan, SpecPlan
+from .._backends.kernel_plan import SpecPlan
 from .._op import reference
 from .._op.plan import run_with_autograd
-from .._op.spec import Epilogue, Gradients, Operands, Routing, Signature, Spec, signature_of
+from .._op.spec import Epilogue, Gradients, Layout, Operands, Routing, Signature, Spec, signature_of
 from .._torch import operators
 from .._torch.calls import surely
 from .selection import plan_for
 
 _R = TypeVar("_R")
-
-
-class _Call(NamedTuple):
-    backend: str
-    spec: Spec
-    operands: Operands
-
-    def plan(self) -> KernelPlan:
-        # The graph has settled what the kernel computes, perhaps without knowing the sizes.
-        return plan_for(self.backend, self.spec, signature_of(self.operands), whole=True)
 
 
 # A schema has no named tuples, so every operator starts with a call in this flat form. The
@@ -50,16 +40,20 @@ def _flattened(backend: str, spec: Spec, operands: Operands) -> tuple[object, ..
     return repr((backend, spec.layout, *spec.epilogue)), sizes, *operands[:5], index
 
 
-_parsed = functools.cache(ast.literal_eval)
+@functools.cache
+def _parsed(options: str) -> tuple[str, Layout, Epilogue]:
+    backend, layout, *epilogue = ast.literal_eval(options)
+    return backend, layout, Epilogue(*epilogue)
 
 
 def _on_a_flat_call(function: Callable[..., _R]) -> Callable[..., _R]:
     def unflatten(options: str, sizes: Sequence[int], *rest: Tensor) -> _R:
-        (backend, layout, *epilogue), (groups, run, results, terms) = _parsed(options), sizes
+        (backend, layout, epilogue), (groups, run, results, terms) = _parsed(options), sizes
         x, weight, r, s, bias, index, *more = rest
         operands = Operands(x, weight, r, s, bias, None if index is None else Routing(index))
-        spec = Spec(layout, groups, run, results, terms, Epilogue(*epilogue))
-        return function(_Call(backend, spec, operands), *more)
+        return function(
+            backend, Spec(layout, groups, run, results, terms, epilogue), operands, *more
+        )
 
     return unflatten
 
@@ -71,8 +65,7 @@ def run(backend: str, spec: Spec, operands: Operands) -> Tensor:
     return _planned(*_flattened(backend, spec, operands))
 
 
-def _lowered(call: _Call) -> Tensor:
-    backend, whole, operands = call
+def _lowered(backend: str, whole: Spec, operands: Operands) -> Tensor:
     x, weight = operands.x, operands.weight
     spec = composed.part_for_the_kernel(whole, weight.shape)
     if (
@@ -118,29 +111,33 @@ class _OperatorPlan(SpecPlan):
         return Gradients(*_kernel_backward(*call, y, dy, needed, x.strides, weight.strides))
 
 
-def _result(call: _Call) -> Tensor:
-    return call.plan().forward(call.operands)
+def _result(backend: str, spec: Spec, operands: Operands) -> Tensor:
+    # The graph has settled what the kernel computes, perhaps without knowing the sizes.
+    return plan_for(backend, spec, signature_of(operands), whole=True).forward(operands)
 
 
-def _empty_result(call: _Call) -> Tensor:
-    form, dtype = results.form_of_result(call.spec, signature_of(call.operands))
-    return call.operands.x.new_empty_strided(*form, dtype=dtype)
+def _empty_result(backend: str, spec: Spec, operands: Operands) -> Tensor:
+    form, dtype = results.form_of_result(spec, signature_of(operands))
+    return operands.x.new_empty_strided(*form, dtype=dtype)
 
 
-def _gradients(call: _Call, y: Tensor | None, dy: Tensor, *wanted: Sequence[int]) -> Gradients:
-    gradients = _empty_gradients(call, y, dy, *wanted)
-    call.plan().kernel.backward(call.spec, call.operands, y, dy, gradients)
+def _gradients(backend: str, spec: Spec, operands: Operands, *rest: Any) -> Gradients:
+    plan, (y, dy, *wanted) = plan_for(backend, spec, signature_of(operands), whole=True), rest
+    gradients = _allocated(operands.x, plan.gradient_forms, *wanted)
+    plan.kernel.backward(spec, operands, y, dy, gradients)
     return gradients
 
 
-def _empty_gradients(
-    call: _Call, y: Tensor | None, dy: Tensor, *wanted: Sequence[int]
-) -> Gradients:
+def _empty_gradients(backend: str, spec: Spec, operands: Operands, *rest: Any) -> Gradients:
+    forms, (_, _, *wanted) = results.forms_of_gradients(spec, signature_of(operands)), rest
+    return _allocated(operands.x, forms, *wanted)
+
+
+def _allocated(like: Tensor, forms: list[results.Form], *wanted: Sequence[int]) -> Gradients:
     """The strides come as arguments, because x or the weight may be a stand-in."""
-    needed, x_strides, weight_strides = wanted
-    x, weight, *vectors = results.forms_of_gradients(call.spec, signature_of(call.operands))
+    (x, weight, *vectors), (needed, x_strides, weight_strides) = forms, wanted
     forms = [results.Form(x.shape, x_strides), results.Form(weight.shape, weight_strides), *vectors]
-    return results.empty_gradients(call.operands.x, forms, needed)
+    return results.empty_gradients(like, forms, needed)
 
 
 _planned = operators.composite("planned", f"({_FLAT_CALL}) -> Tensor", _on_a_flat_call(_lowered))

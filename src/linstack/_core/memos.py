@@ -51,9 +51,8 @@ def memo_of(given: Operands, mode: Mode, option: Hashable, *indices: object) -> 
     )
     # fmt: on
     for position, index in enumerate(indices):
-        if index is None:
-            continue
-        if type(index) is not Tensor or index.dtype is not torch.int64:
+        if type(index) is Tensor and index.dtype is torch.int64:
+            key += position, index.shape
+        elif index is not None:
             return Memo()
-        key += position, index.shape
     return memo_under(key)

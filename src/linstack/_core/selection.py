@@ -81,9 +81,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def _absence(name: str) -> str | None:
-    if name in ("auto", "reference", "aten"):
-        return None
-    return UNKNOWN_TORCH or _BACKENDS[name].absence()
+    return (UNKNOWN_TORCH or _BACKENDS[name].absence()) if name in ("cpu", "triton") else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -92,14 +92,8 @@ class Signature(NamedTuple):
 
 
 def signature_of(operands: Operands) -> Signature:
-    x, weight = operands.x, operands.weight
+    x, weight, has_scales = operands.x, operands.weight, operands.r is not None
+    precision = torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None
     return Signature(
-        x_shape=x.shape,
-        x_strides=x.stride(),
-        weight_shape=weight.shape,
-        weight_strides=weight.stride(),
-        has_scales=operands.r is not None,
-        dtype=x.dtype,
-        device=x.device,
-        precision=torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None,
+        x.shape, x.stride(), weight.shape, weight.stride(), has_scales, x.dtype, x.device, precision
     )
