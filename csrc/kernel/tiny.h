@@ -5,168 +5,194 @@
 // instruction that it may not move keeps the loop as it is written.
 #define LINSTACK_STAY_SCALAR asm volatile("")
 
+// The loops across groups pass over this many again and again, so they should fit in cache.
+constexpr Index kGroupsAtOnce = 64;
+
 // Whether each group of the task is one run of evenly spaced rows.
 inline bool has_equal_groups(const Grouping& grouping, const Task& task) {
   return !grouping.starts && task.slices == 1 && grouping.total == grouping.groups * grouping.run;
 }
 
-enum class TinyLoop { kNone, kScalar, kAlongOutputs, kAlongInputs };
+// A matrix with a row for each group, or the same constants for all if the job has none.
+struct PerGroup {
+  const float* data;
+  Index stride;
 
-// The fastest of the loops for groups of about `rows` rows, if it beats the other methods.
-inline TinyLoop tiny_loop_for(const Product& job, Index rows) {
-  // Costs in cycles. The other methods have a fixed cost for each group, and a small one for a row.
-  const Index budget = (job.weights.shared ? 40 : 160) / rows + (rows <= 16 ? 12 : 0);
-  const Index inputs = job.inputs, outputs = job.outputs;
-  if (job.column_sums || inputs > kMaxColumns || outputs > kMaxColumns) return TinyLoop::kNone;
-  TinyLoop best = TinyLoop::kNone;
-  Index least = budget;
-  const auto consider = [&](TinyLoop loop, Index cost) {
-    if (cost < least) best = loop, least = cost;
-  };
-  if (inputs <= kShallowDepth) consider(TinyLoop::kScalar, outputs * (inputs + 2));
-  if (job.weights.output_stride == 1)
-    consider(TinyLoop::kAlongOutputs, ceil_div(outputs, kLanes) * (2 * inputs + 6));
-  if (job.weights.input_stride == 1 && job.x.column_stride == 1)
-    consider(TinyLoop::kAlongInputs, outputs * (2 * ceil_div(inputs, kLanes) + 4));
-  return best;
-}
+  PerGroup(const float* given, Index width, const Constant& absent)
+      : data(given ? given : absent.values), stride(given ? width : 0) {}
+  const float* of(Index group) const { return data + group * stride; }
+};
 
-// The scalar loop has a form for each number of `Inputs`.
-template <TinyLoop Loop, int Inputs>
-LINSTACK_INLINE void tiny_row(const Product& job, const float* x, const float* scale,
-                              const float* weights, Index outputs, const Sink& sink) {
-  const Index inputs = Inputs ? Inputs : job.inputs, x_stride = job.x.column_stride;
-  const Index input_stride = job.weights.input_stride, output_stride = job.weights.output_stride;
-  if constexpr (Loop == TinyLoop::kAlongOutputs) {
-    for_each_vector(outputs, [&](Index at, auto part) LINSTACK_ALWAYS {
-      Vector sum{};
-      for (Index k = 0; k < inputs; ++k)
-        sum += x[k * x_stride] * scale[k] * part.get(weights + k * input_stride + at);
-      sink.put(at, sum, part);
-    });
-  } else {
-    for (Index output = 0; output < outputs; ++output, weights += output_stride) {
-      LINSTACK_STAY_SCALAR;
-      float sum = 0;
-      if constexpr (Loop == TinyLoop::kAlongInputs) {
-        Vector sums{};
-        for_each_vector(inputs, [&](Index k, auto part) LINSTACK_ALWAYS {
-          sums += part.get(x + k) * part.get(scale + k) * part.get(weights + k);
-        });
-        sum = sum_lanes(sums);
-      } else {
-        LINSTACK_UNROLL
-        for (Index k = 0; k < Inputs; ++k)
-          sum += x[k * x_stride] * scale[k] * weights[k * input_stride];
+// A scalar product whose innermost loop runs across the groups, since all else is too short.
+template <int Inputs>
+__attribute__((noinline)) void across_groups(const Product job, const Task task) {
+  const PerGroup input_scale(job.input_scale, Inputs, kOnes), bias(job.bias, job.outputs, kZeros),
+      output_scale(job.output_scale, job.outputs, kOnes);
+  for (Index first = task.groups.begin; first < task.groups.end; first += kGroupsAtOnce) {
+    const Index end = std::min(first + kGroupsAtOnce, task.groups.end);
+    for (Index row = 0; row < job.grouping.run; ++row) {
+      for (Index output = task.outputs.begin; output < task.outputs.end; ++output) {
+        const float* x = job.x.data + row * job.x.row_stride;
+        const float* weights = job.weights.data + output * job.weights.output_stride;
+        float* y = job.y.data + row * job.y.row_stride + output;
+        for (Index group = first; group < end; ++group) {
+          LINSTACK_STAY_SCALAR;
+          float sum = 0;
+          LINSTACK_UNROLL
+          for (int k = 0; k < Inputs; ++k)
+            sum += x[group * job.x.segment_stride + k * job.x.column_stride] *
+                   input_scale.of(group)[k] *
+                   weights[group * job.weights.group_stride + k * job.weights.input_stride];
+          y[group * job.y.segment_stride] =
+              sum * output_scale.of(group)[output] + bias.of(group)[output];
+        }
       }
-      sink.target[output] = sum * sink.scale[output] + sink.addend[output];
     }
   }
 }
 
-template <TinyLoop Loop, int Inputs = 0>
-__attribute__((noinline)) void tiny_groups(const Product job, const Task task) {
+// A product that takes one row at a time, with vectors along its inputs or else its outputs.
+template <bool AlongInputs>
+__attribute__((noinline)) void row_by_row(const Product job, const Task task) {
+  const PerGroup input_scale(job.input_scale, job.inputs, kOnes),
+      bias(job.bias, job.outputs, kZeros), output_scale(job.output_scale, job.outputs, kOnes);
   const Index first = task.outputs.begin, outputs = task.outputs.size();
-  const auto multiply = [&](const Run& run) LINSTACK_ALWAYS {
-    const Index group = run.group, at = group * job.outputs + first;
+  const auto multiply = [&](Index group, const float* x, float* y) LINSTACK_ALWAYS {
     const float* weights =
         job.weights.data + group * job.weights.group_stride + first * job.weights.output_stride;
-    const float* scale = job.input_scale ? job.input_scale + group * job.inputs : kOnes.values;
-    const float* output_scale = job.output_scale ? job.output_scale + at : kOnes.values;
-    const float* bias = job.bias ? job.bias + at : kZeros.values;
+    const float* scale = input_scale.of(group);
     const bool adds = job.adds || (job.summed && group > 0);
+    const Sink sink{y, output_scale.of(group) + first, adds ? y : bias.of(group) + first};
+    if constexpr (AlongInputs) {
+      for (Index output = 0; output < outputs; ++output, weights += job.weights.output_stride) {
+        Vector sums{};
+        for_each_vector(job.inputs, [&](Index k, auto part) LINSTACK_ALWAYS {
+          sums += part.get(x + k) * part.get(scale + k) * part.get(weights + k);
+        });
+        y[output] = sum_lanes(sums) * sink.scale[output] + sink.addend[output];
+      }
+    } else {
+      for_each_vector(outputs, [&](Index at, auto part) LINSTACK_ALWAYS {
+        Vector sum{};
+        for (Index k = 0; k < job.inputs; ++k)
+          sum += x[k * job.x.column_stride] * scale[k] *
+                 part.get(weights + k * job.weights.input_stride + at);
+        sink.put(at, sum, part);
+      });
+    }
+  };
+  const auto multiply_run = [&](const Run& run) LINSTACK_ALWAYS {
     const float* x = job.x.at(run, 0);
     float* y = job.y.at(run, first);
     for (Index row = 0; row < run.count; ++row, x += job.x.row_stride, y += job.y.row_stride)
-      tiny_row<Loop, Inputs>(job, x, scale, weights, outputs, {y, output_scale, adds ? y : bias});
+      multiply(run.group, x, y);
   };
   if (has_equal_groups(job.grouping, task)) {
     for (Index group = task.groups.begin; group < task.groups.end; ++group)
-      multiply({group, group, 0, job.grouping.run});
+      multiply_run({group, group, 0, job.grouping.run});
   } else {
     Cursor cursor(job.grouping, task, task.groups);
-    for (Run run; (run = cursor.take(job.grouping.total)).count;) multiply(run);
+    for (Run run; (run = cursor.take(job.grouping.total)).count;) multiply_run(run);
   }
 }
 
-// Runs the task and returns true, unless another method is better.
+// Runs the task and returns true, unless another method is faster.
 inline bool ran_as_tiny(const Product& job, const Task& task) {
+  constexpr Index kMostInputsAcross = 8, kNever = std::numeric_limits<Index>::max();
+  const Index inputs = job.inputs, outputs = job.outputs;
   const Index rows = job.typical_rows ? job.typical_rows : job.grouping.mean_rows();
-  switch (job.inputs ? tiny_loop_for(job, std::max<Index>(rows, 1)) : TinyLoop::kNone) {
-    case TinyLoop::kScalar:
-      with_constant<kShallowDepth>(job.inputs, [&](auto inputs) {
-        tiny_groups<TinyLoop::kScalar, decltype(inputs)::value>(job, task);
-      });
-      return true;
-    case TinyLoop::kAlongOutputs:
-      tiny_groups<TinyLoop::kAlongOutputs>(job, task);
-      return true;
-    case TinyLoop::kAlongInputs:
-      tiny_groups<TinyLoop::kAlongInputs>(job, task);
-      return true;
-    default:
-      return false;
+  if (job.column_sums || !rows || !inputs || std::max(inputs, outputs) > kMaxColumns) return false;
+
+  // These are the cycles for one row. The other methods mostly have a fixed cost for each group.
+  const Index others = (job.weights.shared ? 40 : 160) / rows + (rows <= 16 ? 12 : 0);
+  const bool can_go_across = inputs <= kMostInputsAcross && has_equal_groups(job.grouping, task) &&
+                             !job.summed && !job.adds;
+  const Index across = can_go_across ? outputs * (inputs + 1) : kNever;
+  const Index along_outputs = job.weights.output_stride == 1 || outputs == 1
+                                  ? ceil_div(outputs, kLanes) * (2 * inputs + 6) + 4
+                                  : kNever;
+  const Index along_inputs = job.weights.input_stride == 1 && job.x.column_stride == 1
+                                 ? outputs * (2 * ceil_div(inputs, kLanes) + 4) + 4
+                                 : kNever;
+  const Index least = std::min({across, along_outputs, along_inputs});
+  if (least >= others) return false;
+  if (least == across) {
+    with_constant<kMostInputsAcross>(
+        inputs, [&](auto count) { across_groups<decltype(count)::value>(job, task); });
+  } else {
+    (least == along_inputs ? row_by_row<true> : row_by_row<false>)(job, task);
   }
+  return true;
 }
 
-// `Rows` is the number of rows of each group, or 0 if that is known only as the task runs.
+// The same scalar loops for an outer product. `Rows` is the number of rows of each group, or 0 if
+// that is known only as the task runs.
 template <bool HasScales, int Rows>
-__attribute__((noinline)) void tiny_outer_products(const OuterProduct job, const OuterSums sums,
-                                                   const Task task) {
+__attribute__((noinline)) void across_groups(const OuterProduct job, const OuterSums sums,
+                                             const Task task) {
   const Index rows = Rows ? Rows : job.grouping.run, inputs = job.inputs, outputs = job.outputs;
-  const Weights weights = job.weights;
-  if (weights.shared && job.weight_grad) clear(job.weight_grad, inputs, task.outputs, task.inputs);
+  const auto sum_of_rows = [&](auto term) LINSTACK_ALWAYS {
+    float sum = 0;
+    for (Index row = 0; row < rows; ++row) {
+      LINSTACK_STAY_SCALAR;
+      sum += term(row);
+    }
+    return sum;
+  };
+  if (HasScales && job.weight_grad) clear(job.weight_grad, inputs, task.outputs, task.inputs);
   if (sums.r_grad) clear(sums.r_grad, inputs, task.groups, task.inputs);
-  for (Index group = task.groups.begin; group < task.groups.end; ++group) {
-    const float* x = job.x.data + group * job.x.segment_stride;
-    const Index matrix = weights.shared ? 0 : group;
+  if (sums.s_grad) clear(sums.s_grad, outputs, task.groups, task.outputs);
+  for (Index first = task.groups.begin; first < task.groups.end; first += kGroupsAtOnce) {
+    const Index end = std::min(first + kGroupsAtOnce, task.groups.end);
     for (Index output = task.outputs.begin; output < task.outputs.end; ++output) {
-      const float* dy = job.dy.data + group * job.dy.segment_stride + output * job.dy.column_stride;
-      const Index at = group * outputs + output;
-      float bias_grad = 0, s_grad = 0;
-      for (Index row = 0; row < rows; ++row) {
-        LINSTACK_STAY_SCALAR;
-        bias_grad += dy[row * job.dy.row_stride];
-      }
+      const float* dy_column = job.dy.data + output * job.dy.column_stride;
+      const auto dy = [&](Index group, Index row) LINSTACK_ALWAYS {
+        return dy_column[group * job.dy.segment_stride + row * job.dy.row_stride];
+      };
+      for (Index group = first; sums.bias_grad && group < end; ++group)
+        sums.bias_grad[group * outputs + output] =
+            sum_of_rows([&](Index row) { return dy(group, row); });
+      if (!HasScales && !job.weight_grad) continue;
+
       for (Index input = task.inputs.begin; input < task.inputs.end; ++input) {
-        float sum = 0;
-        for (Index row = 0; row < rows; ++row) {
-          LINSTACK_STAY_SCALAR;
-          sum +=
-              dy[row * job.dy.row_stride] * x[row * job.x.row_stride + input * job.x.column_stride];
+        const float* x = job.x.data + input * job.x.column_stride;
+        const float weight =
+            job.weights.data[output * job.weights.output_stride + input * job.weights.input_stride];
+        float shared_gradient = 0;
+        for (Index group = first; group < end; ++group) {
+          const float sum = sum_of_rows([&](Index row) {
+            return dy(group, row) * x[group * job.x.segment_stride + row * job.x.row_stride];
+          });
+          const Index r_at = group * inputs + input, s_at = group * outputs + output;
+          if constexpr (HasScales) {
+            shared_gradient += sum * job.r[r_at] * job.s[s_at];
+            if (sums.r_grad) sums.r_grad[r_at] += sum * weight * job.s[s_at];
+            if (sums.s_grad) sums.s_grad[s_at] += sum * weight * job.r[r_at];
+          } else {
+            job.weight_grad[s_at * inputs + input] = sum;
+          }
         }
-        if constexpr (HasScales) {
-          const float r = job.r[group * inputs + input], s = job.s[at];
-          const float term =
-              sum * weights.data[output * weights.output_stride + input * weights.input_stride];
-          if (sums.r_grad) sums.r_grad[group * inputs + input] += term * s;
-          s_grad += term * r;
-          sum *= r * s;
-        }
-        if (!job.weight_grad) continue;
-        float& gradient = job.weight_grad[(matrix * outputs + output) * inputs + input];
-        gradient = HasScales ? gradient + sum : sum;
+        if (HasScales && job.weight_grad)
+          job.weight_grad[output * inputs + input] += shared_gradient;
       }
-      if (sums.bias_grad) sums.bias_grad[at] = bias_grad;
-      if (sums.s_grad) sums.s_grad[at] = s_grad;
     }
   }
 }
 
-// Runs the task and returns true, unless the tiles are better.
+// Runs the task and returns true, unless the tiles are faster.
 inline bool ran_as_tiny(const OuterProduct& job, const OuterSums& sums, const Task& task) {
   constexpr Index kCyclesToStartAGroup = 200;
   const bool has_scales = job.r;
   const Index rows = job.grouping.run;
-  const double cycles = 1. * job.outputs * (job.inputs + 2) * (rows + (has_scales ? 3 : 1));
+  const double cycles = 1. * job.outputs * (job.inputs + 1) * (rows + (has_scales ? 3 : 1));
   // With a shared weight and no scales, the tiles take many groups at once.
   if (!has_equal_groups(job.grouping, task) || rows == 0 || job.weights.shared != has_scales ||
       cycles > kCyclesToStartAGroup)
     return false;
   if (has_scales) {
-    (rows == 1 ? tiny_outer_products<true, 1> : tiny_outer_products<true, 0>)(job, sums, task);
+    rows == 1 ? across_groups<true, 1>(job, sums, task) : across_groups<true, 0>(job, sums, task);
   } else {
-    (rows == 1 ? tiny_outer_products<false, 1> : tiny_outer_products<false, 0>)(job, sums, task);
+    rows == 1 ? across_groups<false, 1>(job, sums, task) : across_groups<false, 0>(job, sums, task);
   }
   return true;
 }

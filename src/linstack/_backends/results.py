@@ -55,9 +55,9 @@ def empty_gradients(like: Tensor, forms: Sequence[Form], needed: Sequence[int]) 
     new, (x, weight, r, s, bias) = like.new_empty_strided, forms
     for_x, for_weight, for_r, for_s, for_bias = needed
     return Gradients(
-        new(*x) if for_x else None,
-        new(*weight) if for_weight else None,
-        new(*r) if for_r else None,
-        new(*s) if for_s else None,
-        new(*bias) if for_bias else None,
+        new(x.shape, x.strides) if for_x else None,
+        new(weight.shape, weight.strides) if for_weight else None,
+        new(r.shape, r.strides) if for_r else None,
+        new(s.shape, s.strides) if for_s else None,
+        new(bias.shape, bias.strides) if for_bias else None,
     )

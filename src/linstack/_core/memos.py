@@ -31,11 +31,13 @@ class Memo:
 memo_under = functools.lru_cache(maxsize=1024)(lambda key: Memo())
 
 
-def memo_of(given: Operands, mode: Mode, option: Hashable, *indices: object) -> Memo:
+def memo_of(
+    given: Operands, mode: Mode, option: Hashable, first: object, second: object = None
+) -> Memo:
     """The memo of all calls that differ from this one only in the values of their tensors.
 
-    If those values could change a shape, as a mask's do, the call gets a blank memo of its own. So
-    does a call that is not eager, or under autocast.
+    `first` and `second` are the call's indices. If their values could change a shape, as a mask's
+    do, the call gets a blank memo of its own. So does a call that is not eager, or under autocast.
     """
     x, weight, r, s, bias, _ = given
     if mode != "eager" or any_autocast_enabled() or x is None or weight is None:
@@ -50,7 +52,9 @@ def memo_of(given: Operands, mode: Mode, option: Hashable, *indices: object) -> 
         bias is None or (bias.shape, bias.dtype, bias.device),
     )
     # fmt: on
-    for position, index in enumerate(indices):
+    if first is None and second is None:
+        return memo_under(key)
+    for position, index in enumerate((first, second)):
         if type(index) is Tensor and index.dtype is torch.int64:
             key += position, index.shape
         elif index is not None:

@@ -57,28 +57,23 @@ class _Planned(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        # Dynamo arrives here if compiled code starts the backward pass of an eager call. We ask
-        # first, because `disable` imports Dynamo.
-        gradients = torch.compiler.disable(_gradients) if is_dynamo_compiling() else _gradients
-        return None, *gradients(ctx, dy), None
+        if is_dynamo_compiling():  # Compiled code has started the backward pass of an eager call.
+            return torch.compiler.disable(_Planned.backward)(ctx, dy)
+        x, weight, r, s, bias, y = ctx.saved_tensors
+        plan, needed = ctx.plan, ctx.needs_input_grad[1:6]
+        x = _stand_in(plan.shapes[0], dy) if x is None else x
+        weight = _stand_in(plan.shapes[1], dy) if weight is None else weight
+        operands = Operands(x, weight, r, s, bias, ctx.routing)
+        is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
+        if is_readable and not torch.is_grad_enabled():
+            return None, *plan.backward(operands, y, dy, needed), None
+        if bias is None and needed[-1]:
+            operands = operands._replace(bias=_stand_in(plan.shapes[2], dy))
+        return None, *_replayed(plan, operands, dy, needed), None
 
 
 # It takes a plan and then the fields of `Operands`, because autograd does not look into a tuple.
 run_with_autograd = bare_apply(_Planned)
-
-
-def _gradients(ctx: Any, dy: Tensor) -> Gradients:
-    x, weight, r, s, bias, y = ctx.saved_tensors
-    plan, needed = ctx.plan, ctx.needs_input_grad[1:6]
-    x_shape, weight_shape, bias_shape = plan.shapes
-    x = _stand_in(x_shape, dy) if x is None else x
-    weight = _stand_in(weight_shape, dy) if weight is None else weight
-    is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
-    if is_readable and not torch.is_grad_enabled():
-        return plan.backward(Operands(x, weight, r, s, bias, ctx.routing), y, dy, needed)
-    if bias is None and needed[-1]:
-        bias = _stand_in(bias_shape, dy)
-    return _replayed(plan, Operands(x, weight, r, s, bias, ctx.routing), dy, needed)
 
 
 def _stand_in(shape: Sequence[int], dy: Tensor) -> Tensor:
