@@ -422,6 +422,7 @@ class Batch:
 Pair = collections.namedtuple("Pair", "x name")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its Dynamo cannot copy a dataclass")
 def test_compiled_arguments_in_containers():
     torch.compiler.reset()
     model, x = _wrapped(lambda m, batch: _siamese(m, batch.x)), torch.randn(8, 3)
