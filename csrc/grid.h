@@ -60,7 +60,10 @@ struct Grid {
 // Doubles the cuts along whichever axis is cheapest, and keeps the grid that should finish first.
 template <class Cost>
 Grid plan(Grid grid, const std::array<bool, kAxes>& may_cut, Cost task_cost) {
-  grid.threads = threads_for(task_cost(grid));
+  // The costs are those of the tiles. The loops for tiny groups take about a third of that.
+  const Extent job = grid.task_extent();
+  const bool is_tiny = job.rows * job.outputs * job.inputs <= 32;
+  grid.threads = threads_for(task_cost(grid) / (is_tiny ? 3 : 1));
   if (grid.threads == 1) return grid;
   const auto duration = [&](const Grid& candidate) {
     // At the end some threads wait for the last task: for longer if the tasks do not divide evenly.
