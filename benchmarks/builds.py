@@ -3,26 +3,22 @@
 import argparse
 import contextlib
 import dataclasses
-import importlib.util
 import math
 import shlex
 import statistics
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from linstack._backends import cpu
-from linstack._core.memos import memo_under
-from linstack._core.selection import plan_for
 
 from . import timing
 from .candidate import OURS, Candidate
+from .extensions import load_extension, on_extension
 from .tables import MAIN
 
 _SOURCES = sorted((Path(__file__).parent.parent / "csrc").glob("*.cpp"))
@@ -33,19 +29,14 @@ _FLAGS = ["-std=c++17", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-fP
 class _OnBuild(Candidate):
     extension: cpu.Extension | None = None
 
-    @contextlib.contextmanager
-    def context(self) -> Iterator[None]:
-        with mock.patch.object(cpu, "EXTENSION", self.extension):
-            plan_for.cache_clear()
-            memo_under.cache_clear()
-            yield
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return on_extension(self.extension)
 
 
 def _built(compiler: str, library: Path) -> cpu.Extension:
     headers = "-I" + sysconfig.get_path("include")
     subprocess.run([*shlex.split(compiler), *_FLAGS, headers, *_SOURCES, "-o", library], check=True)
-    spec = importlib.util.spec_from_file_location(f"{library.stem}._native", library)
-    return cpu.Extension(importlib.util.module_from_spec(spec), cpu.runs_on())
+    return cpu.Extension(load_extension(library), cpu.runs_on())
 
 
 def main() -> None:

@@ -16,11 +16,12 @@ import pytest
 import torch
 
 import linstack
+from benchmarks.extensions import load_extension, on_extension
 from linstack._backends import cpu
 from linstack._op.spec import Spec
 
 from .forms import FORMS, Form
-from .support import ROOT, SANITIZED, Backend, load_extension, on_extension
+from .support import ROOT, SANITIZED, Backend
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,7 +1,6 @@
 """The equations, written without linstack, and the comparison with them in float64."""
 
 import contextlib
-import importlib.util
 import itertools
 import mmap
 import os
@@ -9,15 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from torch.nn import functional as F
 
-from linstack._backends import cpu
 from linstack._backends.kernel_plan import KernelPlan
-from linstack._core.memos import memo_under
-from linstack._core.selection import plan_for
 
 ROOT = Path(__file__).parent.parent
 # `make sanitize` names the folder of its builds of the extension.
@@ -176,21 +171,6 @@ def untouched_zeros(count):
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
     pages = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     return torch.frombuffer(pages, dtype=torch.float32)
-
-
-def load_extension(path):
-    spec = importlib.util.spec_from_file_location(f"{path.stem}._native", path)
-    return importlib.util.module_from_spec(spec)
-
-
-@contextlib.contextmanager
-def on_extension(extension):
-    """Put another build, or another instruction set, behind the "cpu" backend."""
-    with mock.patch.object(cpu, "EXTENSION", extension), contextlib.ExitStack() as stack:
-        for cache in (plan_for, memo_under):
-            cache.cache_clear()
-            stack.callback(cache.cache_clear)
-        yield
 
 
 def run_python(*arguments, **options):

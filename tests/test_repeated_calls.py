@@ -53,7 +53,7 @@ def test_a_repeated_forward_enters_at_most_twelve_functions(name, trains):
     is_rank_one, member_dim, shape, options = CALLS[name]
     layer = linstack.StackedLinearLayer(3, 4, 5)
     layer = linstack.BatchLinear(4, 5, 3, member_dim=member_dim) if is_rank_one else layer
-    with torch.set_grad_enabled(trains):
+    with linstack.use_backend("cpu"), torch.set_grad_enabled(trains):
         layer(torch.randn(shape), **options)
         x = torch.randn(shape)
         entered = _functions_entered(lambda: layer(x, **options))

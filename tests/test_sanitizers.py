@@ -7,7 +7,8 @@ from .support import SANITIZED, run_python
 _SCRIPT = """
 import sys, torch, linstack
 from linstack._backends import cpu
-from tests.support import SANITIZED, load_extension
+from benchmarks.extensions import load_extension
+from tests.support import SANITIZED
 cpu.EXTENSION = cpu.Extension(load_extension(SANITIZED / sys.argv[1]))
 x = torch.randn(60, 3, 64)
 x.untyped_storage().resize_(x.nbytes - 4)
