@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,12 @@ def _arguments() -> argparse.Namespace:
     add("--rows", type=int, default=1, help="multiply the rows of every shape by this")
     add("--seconds", type=float, help="for each candidate, shape and mode")
     add("--no-compile", action="store_true", help="leave out all that runs under torch.compile")
+    add("--no-memory", action="store_true", help="leave out the figures of memory")
+    add(
+        "--intel-paths",
+        action="store_true",
+        help="make MKL take its paths for Intel processors, as a stand-in for one (Linux only)",
+    )
     add("--device", type=torch.device, default="cpu")
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
     add("--output", type=Path, default="results/benchmark.md", help="the plot goes beside it")
@@ -60,10 +67,10 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
 
     seconds, turns = (0.1, 5) if options.quick else (0.3, 9)
     figures = {
-        mode: timing.median_seconds(candidates, mode, options.seconds or seconds, turns)
+        mode: timing.median_seconds(candidates, mode, options.seconds or seconds, turns, table.burst)
         for mode in timing.MODES
     }
-    weighed = [] if options.quick else [OURS, table.columns[0]]
+    weighed = [] if options.quick or options.no_memory else [OURS, table.columns[0]]
     weighed += [COMPILED] if table.weighs_compiled and COMPILED in candidates else []
     figures["memory"] = {name: memory.peak_mib(table, shape, name, like) for name in weighed}
     figures["memory"][OPERANDS] = case.operand_mib
@@ -73,6 +80,8 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
 
 def main() -> None:
     options = _arguments()
+    if options.intel_paths and not machine.is_on_intel_paths():
+        sys.exit(machine.rerun_on_intel_paths())
     like = {"device": options.device, "dtype": getattr(torch, options.dtype)}
     tables = [TABLES[name] for name in options.tables]
     hardware, software = machine.describe(**like)

@@ -29,13 +29,18 @@ class Candidate:
     backend: str | None = None
     is_floor: bool = False  # computes something simpler: neither checked nor a peer
     optimizer: torch.optim.Optimizer | None = None  # of a whole model, whose step includes it
+    # For the check against float64, where `call` draws dropout masks of its own.
+    without_noise: Callable[[Tensor], Tensor] | None = None
+    train: Callable[[], object] | None = None  # The whole step, of a peer outside torch.
 
     @classmethod
     def of(cls, module: nn.Module, x: Tensor, **options: Any) -> "Candidate":
         return cls(module, x, list(module.parameters()), **options)
 
     def compiled(self) -> "Candidate":
-        return dataclasses.replace(self, call=torch.compile(self.call, dynamic=False))
+        calls = {"call": self.call, "without_noise": self.without_noise}
+        compiled = {name: torch.compile(f, dynamic=False) for name, f in calls.items() if f}
+        return dataclasses.replace(self, **compiled)
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         return linstack.use_backend(self.backend) if self.backend else contextlib.nullcontext()
@@ -88,6 +93,9 @@ class Table:
     weighs_compiled: bool = False  # whether to measure our memory under torch.compile too
     backends: bool = True  # whether to time each backend too, forced by name
     scaling: bool = False  # the later shapes are ten times the first along one axis
+    # A short call is repeated for this many seconds in each turn. Against a peer with threads of
+    # its own it must be long, because idle threads spin for a while after their turn.
+    burst: float = 0.004
 
 
 def loaded(module: nn.Module, **values: Tensor) -> nn.Module:

@@ -5,10 +5,12 @@ import os
 import platform
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -23,12 +25,29 @@ def describe(device: torch.device, dtype: torch.dtype) -> list[str]:
         hardware += f", float32 matmul precision {torch.get_float32_matmul_precision()}"
         packages.append("triton")
     else:
+        packages += ["jax"] if find_spec("jax") else []
         hardware = (
             f"{_processor()}, {torch.get_num_threads()} threads, "
             f"kernel: {linstack.backends().get('cpu', 'none')}, FMA peak: {_fma_peak()}"
         )
+        if is_on_intel_paths():
+            hardware += "; MKL is made to take its Intel paths, as a stand-in for such a processor"
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     return [hardware, f"{dtype}, Python {platform.python_version()}, {versions}"]
+
+
+def is_on_intel_paths() -> bool:
+    return "intel_paths.so" in os.environ.get("LD_PRELOAD", "")
+
+
+def rerun_on_intel_paths() -> int:
+    """Run this command again with intel_paths.c preloaded, and return its exit status."""
+    source = Path(__file__).with_name("intel_paths.c")
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/intel_paths.so"
+        compiler = os.environ.get("CC", "cc")
+        subprocess.run([compiler, "-shared", "-fPIC", source, "-o", library], check=True)
+        return subprocess.call(sys.orig_argv, env=os.environ | {"LD_PRELOAD": library})
 
 
 def _processor() -> str:

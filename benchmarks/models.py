@@ -1,4 +1,4 @@
-"""Whole training steps of other packages' models, with and without `accelerate`."""
+"""Whole training steps of scvi-tools' DRVI, with and without `accelerate`."""
 
 import copy
 import functools
@@ -27,17 +27,6 @@ def _case(model: nn.Module, loss: Callable[[nn.Module, Tensor], Tensor], x: Tens
     return Case(builders, lambda exact_x: loss(model, exact_x.to(x.dtype)), 0)
 
 
-def _tabm(shape: Shape, like: dict[str, Any], arch_type: str) -> Case:
-    from tabm import TabM
-
-    rows, members, features, width = shape
-    model = TabM.make(
-        n_num_features=features, d_out=1, k=members, d_block=width, arch_type=arch_type
-    )
-    x, target = torch.randn(rows, features, **like), torch.randn(rows, 1, 1, **like)
-    return _case(model.to(**like), lambda model, x: (model(x) - target).square().mean(), x)
-
-
 def _drvi(shape: Shape, like: dict[str, Any], reuse: str) -> Case:
     from scvi.external.drvi import DRVIModule
 
@@ -56,16 +45,6 @@ def _drvi(shape: Shape, like: dict[str, Any], reuse: str) -> Case:
 
 _DRVI_SHAPES = [(128, 32, 128, 2000), (128, 128, 256, 2000)]
 TABLES = [
-    Table(
-        name,
-        "rows, k, features, width",
-        [(256, 32, 50, 512), (256, 32, 50, 128)],
-        functools.partial(_tabm, arch_type=name),
-        ["plain"],
-        backends=False,
-    )
-    for name in ("tabm", "tabm-packed")
-] + [
     Table(
         name,
         "cells, splits, hidden, genes",

@@ -1,6 +1,6 @@
 """Every table, by name."""
 
-from . import compiled, convolution, dense, ensembles, models, rank_one, reduction, routed, small
+from . import compiled, convolution, critics, dense, ensembles, models, rank_one, reduction, routed, small, steps
 
 MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
 LAYERS = [
@@ -10,6 +10,7 @@ LAYERS = [
     reduction.SUM_PER_STACK,
     reduction.SUM_OF_ONE_INPUT,
     *small.TABLES,
+    steps.LAYER_NORM,
     ensembles.ENSEMBLES,
     *compiled.TABLES,
     *convolution.TABLES,
@@ -19,4 +20,5 @@ LAYERS = [
     dense.DENSE_SCALING,
     rank_one.RANK_ONE_SCALING,
 ]
-TABLES = {table.name: table for table in LAYERS + models.TABLES}
+STEPS = [*steps.TABM, *critics.TABLES, *steps.SINGLE]
+TABLES = {table.name: table for table in LAYERS + STEPS + models.TABLES}

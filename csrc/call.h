@@ -138,16 +138,10 @@ class Call {
                weight.strides[last - 1], weight.strides[last], shared};
   }
 
-  // A contiguous row for each group. These are small and seldom strided, so then we copy them.
+  // A contiguous row for each group.
   const float* vectors_of(const Tensor& tensor, Index width) {
-    if (!tensor || tensor.is_dense()) return tensor.dense({grouping.groups, width});
-    tensor.expect_shape({grouping.groups, width});
-    const float* source = static_cast<const float*>(tensor.data);
-    float* copy = copies_.emplace_back(tensor.count()).data();
-    for (Index group = 0; group < grouping.groups; ++group)
-      for (Index at = 0; at < width; ++at)
-        copy[group * width + at] = source[group * tensor.strides[0] + at * tensor.strides[1]];
-    return copy;
+    if (tensor) tensor.expect_shape({grouping.groups, width});
+    return tensor.dense_or_copied(copies_);
   }
 
   std::vector<Index> order_, starts_;

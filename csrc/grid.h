@@ -9,7 +9,14 @@
 
 namespace linstack {
 
-constexpr double kTaskCost = 600;  // cycles to start a task
+// Rough costs in cycles. They only have to rank ways of cutting one job.
+constexpr double kTaskCost = 600;  // to start a task
+constexpr double kCopyCost = 0.5;     // to read a float from memory and pack it
+constexpr double kRowCost = 8;        // to find a row
+constexpr double kPartialCost = 1.5;  // to write a float of a partial sum and add it in later
+// The extra copies of a result may take this many floats, or this many for each thread if that is
+// more. Without the second, a job with a large result would have too few tasks for many threads.
+constexpr double kPartialFloats = 8 << 20, kPartialFloatsAThread = 1 << 20;
 
 enum Axis { kGroups, kRows, kOutputs, kInputs, kAxes };
 using Cuts = std::array<Index, kAxes>;
@@ -56,6 +63,14 @@ struct Grid {
     return {range(kGroups), at[kRows], cuts[kRows], range(kOutputs), range(kInputs)};
   }
 };
+
+// What each task pays for the extra copies of a result.
+inline double partial_cost(const Grid& grid, double floats, Index copies) {
+  const double extra = floats * (copies - 1);
+  return extra > std::max(kPartialFloats, kPartialFloatsAThread * grid.threads)
+             ? std::numeric_limits<double>::infinity()
+             : kPartialCost * extra / grid.tasks();
+}
 
 // Doubles the cuts along whichever axis is cheapest, and keeps the grid that should finish first.
 template <class Cost>

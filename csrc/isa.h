@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "problem.h"
+#include "steps.h"
 
 // LINSTACK_PORTABLE compiles every tile shape as plain C++, so that any machine can test them all.
 #if defined(LINSTACK_PORTABLE)

@@ -1,7 +1,9 @@
 // The Python module. `forward` and `backward` are those of `Kernel`, which is documented in
-// src/linstack/_backends/kernel_plan.py, with the index of an instruction set in front.
+// src/linstack/_backends/kernel_plan.py, and `chain_forward` and `chain_backward` are documented in
+// cpu_chain.py beside it. Each takes the index of an instruction set in front.
 #include <Python.h>
 
+#include "chain.h"
 #include "isa.h"
 #include "passes.h"
 #include "threads.h"
@@ -34,6 +36,25 @@ void call_backward(PyObject* const* args) {
   const Gradients into(args[5]);
   const WithoutGil released;
   backward(kernels, call, y, dy, into);
+}
+
+void call_chain_forward(PyObject* const* args) {
+  const Kernels& kernels = *kUsable.at(to_index(args[0]));
+  const Tensor y("the result", args[6]);
+  ChainCall call(args[1], args[2], args[3], y);
+  call.keep(args[4], Tensor("what is kept", args[5]));
+  const WithoutGil released;
+  forward(kernels, call, y);
+}
+
+void call_chain_backward(PyObject* const* args) {
+  const Kernels& kernels = *kUsable.at(to_index(args[0]));
+  const Tensor dy("the output's gradient", args[6]), dx("the gradient of x", args[7]);
+  ChainCall call(args[1], args[2], args[3], dy);
+  call.keep(args[4], Tensor("what is kept", args[5]));
+  call.want(args[8]);
+  const WithoutGil released;
+  backward(kernels, call, dy, dx);
 }
 
 // Takes the addresses of torch's two functions for threads, and its DLPack capsule.
@@ -93,6 +114,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyMethodDef methods[] = {method<attach_torch, 3>("attach_torch"),
                          method<call_forward, 4>("forward"),
                          method<call_backward, 6>("backward"),
+method<call_chain_forward, 7>("chain_forward"),
+method<call_chain_backward, 9>("chain_backward"),
                          {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
                          {}};
 

@@ -1,24 +1,10 @@
 #include "passes.h"
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
+#include "pages.h"
 #include "schedule.h"
 
 namespace linstack {
 namespace {
-
-// Page faults can take a third of the time that it takes to fill a large fresh tensor.
-void ask_for_huge_pages([[maybe_unused]] const Tensor& result) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<std::uintptr_t>(result.data);
-  const std::uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
-  const std::uintptr_t last = (start + result.count() * sizeof(float)) / kHugePage * kHugePage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-}
 
 void expect_sense(bool makes_sense) {
   if (!makes_sense) throw std::runtime_error("the kernel does not compute this set of operands");
@@ -41,7 +27,7 @@ void set_result(Product& job, const Call& call, const Tensor& result) {
   job.summed = result.rank == 3 && result.sizes[1] < job.grouping.groups;
   expect_sense(!(job.summed && job.bias));
   if (result.count() > 0 && job.y.column_stride != 1) result.fail("have contiguous rows");
-  ask_for_huge_pages(result);
+  ask_for_huge_pages(result.data, result.count());
 }
 
 // dy.T @ x, with nowhere to put the results yet.
@@ -56,12 +42,6 @@ OuterProduct outer_product_of(const Call& call, const Rows& dy) {
   job.r = call.r;
   job.s = call.s;
   return job;
-}
-
-template <class Job>
-void transpose_weights(Job& job) {
-  std::swap(job.inputs, job.outputs);
-  std::swap(job.weights.input_stride, job.weights.output_stride);
 }
 
 // The gradients of r and s usually follow from each member's dy.T @ x, which the weight's gradient
@@ -82,8 +62,7 @@ void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
   const bool from_rows = sums_scale_gradients_from_rows(call);
 
   if (into.x || (from_rows && r_grad)) {
-    Product job = product_of(call);
-    transpose_weights(job);
+    Product job = transposed(product_of(call));
     job.x = dy;
     job.input_scale = call.s;
     job.output_scale = call.r;
@@ -106,8 +85,7 @@ void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
   } else {
     // The gradient's transpose is contiguous, and equals x.T @ dy.
     expect_sense(!call.has_scales);
-    OuterProduct mirrored = outer_product_of(call, dy);
-    transpose_weights(mirrored);
+    OuterProduct mirrored = transposed(outer_product_of(call, dy));
     std::swap(mirrored.x, mirrored.dy);
     mirrored.weight_grad = call.matrices_of(into.weight.transposed(), call.inputs, call.outputs);
     run(kernels, mirrored);
@@ -167,7 +145,7 @@ void forward(const Kernels& kernels, const Call& call, const Tensor& y) {
 void backward(const Kernels& kernels, const Call& call, const Tensor& y, const Tensor& dy,
               const Gradients& into) {
   expect_sense(!!dy);
-  ask_for_huge_pages(into.weight);
+  ask_for_huge_pages(into.weight.data, into.weight.count());
   if (call.fold != Fold::kNone) return reduction_backward(kernels, call, y, dy, into);
   product_backward(kernels, call, call.rows_of(dy, call.outputs), into);
 }

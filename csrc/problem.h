@@ -119,6 +119,14 @@ struct OuterProduct {
   bool adds_to_first;  // The first matrix of weight_grad already holds a partial sum.
 };
 
+// The same job on the transpose of its weights.
+template <class Job>
+Job transposed(Job job) {
+  std::swap(job.inputs, job.outputs);
+  std::swap(job.weights.input_stride, job.weights.output_stride);
+  return job;
+}
+
 // Where a task leaves the small gradients. They are sums over all rows: in double, their error does
 // not grow with the batch.
 struct OuterSums {
@@ -176,7 +184,10 @@ class Cursor {
   Range left_{0, 0};
 };
 
-constexpr std::size_t kScratchBytes = 5 << 18;
+// A thread's memory is the kernels' scratch, and then the buffers between the stages of a chain.
+constexpr std::size_t kScratchBytes = 5 << 18, kBufferBytes = 3 << 19;
+
+struct RowSteps;
 
 // The kernels of one instruction set. `scratch` is kScratchBytes on a 64-byte boundary.
 struct Kernels {
@@ -185,6 +196,7 @@ struct Kernels {
   void (*product)(const Product&, const Task&, void* scratch);
   void (*outer_product)(const OuterProduct&, const OuterSums&, const Task&, void* scratch);
   void (*reduction)(const Reduction&, double* bias_grad, const Task&, void* scratch);
+  void (*row_steps)(const RowSteps&, void* scratch);
 };
 
 }  // namespace linstack

@@ -8,14 +8,7 @@
 namespace linstack {
 namespace {
 
-// Rough costs in cycles. They only have to rank ways of cutting one job.
-constexpr double kCopyCost = 0.5;     // to read a float from memory and pack it
-constexpr double kRowCost = 8;        // to find a row
-constexpr double kExpCost = 8;        // to take a vector into a logsumexp
-constexpr double kPartialCost = 1.5;  // to write a float of a partial sum and add it in later
-// The extra copies of a result may take this many floats, or this many for each thread if that is
-// more. Without the second, a job with a large result would have too few tasks for many threads.
-constexpr double kPartialFloats = 8 << 20, kPartialFloatsAThread = 1 << 20;
+constexpr double kExpCost = 8;  // Cycles to take a vector into a logsumexp.
 
 template <class Job>
 Grid whole(const Job& job, Cuts granules) {
@@ -46,14 +39,6 @@ struct WeightCopies {
     return at[kRows] + (shared ? at[kGroups] * cuts[kRows] : 0);
   }
 };
-
-// What each task pays for the extra copies of a result.
-double partial_cost(const Grid& grid, Index floats, Index copies) {
-  const double extra = static_cast<double>(floats) * (copies - 1);
-  return extra > std::max(kPartialFloats, kPartialFloatsAThread * grid.threads)
-             ? std::numeric_limits<double>::infinity()
-             : kPartialCost * extra / grid.tasks();
-}
 
 // Where most groups have no rows, their sums in double would take longer than all else.
 bool has_few_routed_rows(const Grouping& grouping) {

@@ -9,6 +9,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "dlpack.h"
 #include "problem.h"
@@ -69,7 +70,7 @@ struct Tensor {
     if (view.type.code != type.code || view.type.bits != type.bits ||
         view.device_type != dlpack::kCpu) {
       PyErr_Format(PyExc_RuntimeError, "expected %s to be torch.%s%d on cpu, got %S on %S", name,
-                   type.code == dlpack::kFloat32.code ? "float" : "int", type.bits,
+                   type.code == dlpack::kFloat32.code ? "float" : type.code == dlpack::kUint8.code ? "uint" : "int", type.bits,
                    LINSTACK_ATTRIBUTE(tensor, dtype).get(),
                    LINSTACK_ATTRIBUTE(tensor, device).get());
       throw PythonError{};
@@ -135,6 +136,19 @@ struct Tensor {
     expect_shape(shape);
     if (!is_dense()) fail("be contiguous, got strides " + describe(strides, rank));
     return static_cast<float*>(data);
+  }
+
+  // The data of one or more vectors, contiguous. They are small and seldom strided, so then we add
+  // a copy to `copies`.
+  const float* dense_or_copied(std::vector<std::vector<float>>& copies) const {
+    const float* source = static_cast<const float*>(data);
+    if (is_dense()) return source;
+    float* copy = copies.emplace_back(count()).data();
+    const Index width = sizes[rank - 1];
+    for (Index row = 0; row < count() / width; ++row)
+      for (Index at = 0; at < width; ++at)
+        copy[row * width + at] = source[row * strides[0] + at * strides[rank - 1]];
+    return copy;
   }
 };
 

@@ -18,7 +18,7 @@ constexpr double kCyclesWorthAThread = 12000;
 ThreadPool pool{};
 
 struct alignas(64) Scratch {
-  char bytes[kScratchBytes];
+  char bytes[kScratchBytes + kBufferBytes];
 };
 
 // Kept for the life of the thread: fresh pages cost more than a small layer does.

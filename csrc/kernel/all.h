@@ -13,9 +13,12 @@
 #include "product.h"
 #include "outer_product.h"
 #include "reduction.h"
+#include "activations.h"
+#include "dropout.h"
+#include "row_steps.h"
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
   return {name,          kLanes, kTileColumns, kBlockColumns, product_task, outer_product_task,
-          reduction_task};
+          reduction_task, row_steps_task};
 }

@@ -15,20 +15,32 @@ constexpr int kExpTerms = 7;
 constexpr float kExpSeries[kExpTerms] = {
     0.00137511503f, 0.00836898723f, 0.0416695443f, 0.166665179f, 0.499999885f, 1.f, 1.f};
 
+// exp(x) = power * exp(rest), with the rest within ln 2 / 2 of zero.
+struct Reduced {
+  Vector power, rest;
+};
+
+// For x <= 0.
+LINSTACK_INLINE Reduced reduced_by_powers_of_two(Vector x) {
+  // Adding this leaves the biased exponent in the low bits.
+  constexpr float kRound = 12582912.f + 127;
+  const Integers vanishes = x < kNegligible;
+  const Vector bounded = vanishes ? splat(0) : x;
+  const Vector shifted = bounded * 1.44269504f + kRound, exponent = shifted - kRound;
+  return {vanishes ? splat(0) : Vector(Integers(shifted) << 23),
+          bounded - exponent * kLn2High - exponent * kLn2Low};
+}
+
 // In place, for x <= 0. NaN stays NaN. Each step waits for the one before, so several vectors
 // take the steps together.
 template <int Count>
 LINSTACK_INLINE void exp_of_negative(Vector (&x)[Count]) {
-  constexpr float kRound =
-      12582912.f + 127;  // adding it leaves the biased exponent in the low bits
   Vector power[Count], series[Count];
   LINSTACK_UNROLL
   for (int at = 0; at < Count; ++at) {
-    const Integers vanishes = x[at] < kNegligible;
-    const Vector bounded = vanishes ? splat(0) : x[at];
-    const Vector shifted = bounded * 1.44269504f + kRound, exponent = shifted - kRound;
-    power[at] = vanishes ? splat(0) : Vector(Integers(shifted) << 23);
-    x[at] = bounded - exponent * kLn2High - exponent * kLn2Low;
+    const Reduced reduced = reduced_by_powers_of_two(x[at]);
+    power[at] = reduced.power;
+    x[at] = reduced.rest;
     series[at] = splat(kExpSeries[0]);
   }
   LINSTACK_UNROLL

@@ -63,16 +63,23 @@ LINSTACK_INLINE void store_first(float* target, Vector value, Index count) {
 #endif
 }
 
+constexpr float kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
 // Loop bodies are written once over these two: a whole vector, and the end of a row.
 struct Whole {
   LINSTACK_INLINE Vector get(const float* source) const { return load(source); }
   LINSTACK_INLINE void put(float* target, Vector value) const { store(target, value); }
+  LINSTACK_INLINE Vector only(Vector value) const { return value; }
 };
 
 struct Partial {
   Index count;
   LINSTACK_INLINE Vector get(const float* source) const { return load_first(source, count); }
   LINSTACK_INLINE void put(float* target, Vector value) const { store_first(target, value, count); }
+  // `value`, with zeros in the lanes past the end.
+  LINSTACK_INLINE Vector only(Vector value) const {
+    return load(kLaneNumbers) < static_cast<float>(count) ? value : Vector{};
+  }
 };
 
 template <class Body>

@@ -32,8 +32,11 @@ class Extension:
         ]
         native.attach_torch(*addresses, Tensor.__dlpack_c_exchange_api__)
         self.instruction_set: str = instruction_set or usable[0]
-        self.forward = functools.partial(native.forward, usable.index(self.instruction_set))
-        self.backward = functools.partial(native.backward, usable.index(self.instruction_set))
+        index = usable.index(self.instruction_set)
+        self.forward = functools.partial(native.forward, index)
+        self.backward = functools.partial(native.backward, index)
+        self.chain_forward = functools.partial(native.chain_forward, index)
+        self.chain_backward = functools.partial(native.chain_backward, index)
 
 
 def _library_with_threads() -> str:

@@ -17,6 +17,9 @@ from .hooks import is_ours
 from .shards import check_not_sharded
 from .wrapper import BatchEnsemble
 
+# The attribute in which an accelerated container's class names the class that it replaced.
+UNACCELERATED = "_linstack_unaccelerated"
+
 
 def unstack(model: nn.Module) -> list[nn.Module]:
     """Each member of an ensemble as a model of torch's own layers, which needs no linstack.
@@ -95,6 +98,7 @@ def _member(model: nn.Module, member: int) -> nn.Module:
     for module in reversed(list(holder.modules())):
         vars(module).pop(PLAIN_SHAPES, None)
         remove_hooks(module, is_ours)
+        module.__class__ = vars(type(module)).get(UNACCELERATED, type(module))
         for name, child in module.named_children():
             if isinstance(child, BatchEnsemble):
                 setattr(module, name, child.core_model)

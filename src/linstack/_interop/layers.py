@@ -52,3 +52,7 @@ def tabm_linear_batch_ensemble(layer: Any, x: Tensor) -> Tensor | None:
     if x.dim() != 3:
         return None
     return batch_linear(x, layer.weight, layer.r, layer.s, layer.bias, member_dim=-2)
+
+
+def only_in_a_chain(layer: Any, x: Tensor) -> None:
+    """For a layer that is as fast as it can be alone."""

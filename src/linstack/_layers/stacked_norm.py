@@ -11,7 +11,10 @@ from torch.nn import functional as F
 from torch.types import Device
 
 from .._arguments.checks import check_count, check_stacked_features
+from .._core import chains
+from .._op.chain import norm_layer
 from .._torch.calls import never_compiled, unviewed
+from .._torch.modules import attributes
 from .members import HasMembers
 
 
@@ -73,9 +76,12 @@ class StackedLayerNorm(_StackedNorm, nn.LayerNorm):
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        x = self._for_every_stack(input, self.normalized_shape[0])
-        y = F.layer_norm(x, self.normalized_shape, eps=self.eps)
-        weight, bias = self.weight, self.bias
+        width, (weight, bias) = self.normalized_shape[0], attributes(self, "weight", "bias")
+        if type(input) is Tensor and not chains.obstacle(input):
+            layer, tensors = norm_layer(self.eps, width, weight, bias, self.n_stacks)
+            if (fused := chains.run_first((layer,), input, tensors)[1]) is not None:
+                return fused
+        y = F.layer_norm(self._for_every_stack(input, width), self.normalized_shape, eps=self.eps)
         if weight is None:
             return y
         return (y * weight if bias is None else torch.addcmul(bias, y, weight)).to(y.dtype)

@@ -47,6 +47,25 @@ def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Ten
     return weight if allows_bias or bias is None else None
 
 
+def any_global_hook() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def bare_state(module: nn.Module) -> dict[str, Any] | None:
+    """The module's `__dict__`, if a call runs its class's `forward` and no hook of its own."""
+    state = module.__dict__
+    if (
+        state["_forward_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or state.get("_compiled_call_impl") is not None
+    ):
+        return None
+    hooks = state["_forward_pre_hooks"]
+    return state if not hooks or (len(hooks) == 1 and _MARKER_KEY in hooks) else None
+
+
 def call_changers(module: nn.Module) -> list[object]:
     """What was attached to this one module to change its calls: hooks, or another `forward`."""
     found = [hook for name in HOOK_TABLES for hook in getattr(module, name).values()]

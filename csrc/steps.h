@@ -1,0 +1,79 @@
+// The steps of a chain, as plain data. src/linstack/_op/chain.py defines what each computes.
+#pragma once
+
+#include "problem.h"
+
+namespace linstack {
+
+// In the order of `Kind` in chain.py.
+enum class Kind {
+  kProduct,
+  kTransposedProduct,
+  kScale,
+  kShift,
+  kNorm,
+  kMaskedDropout,
+  kSeededDropout,
+  kRelu,
+  kLeakyRelu,
+  kElu,
+  kGelu,
+  kTanhGelu,
+  kSilu,
+  kMish,
+  kTanh,
+  kCount
+};
+
+// The finaliser of the SplitMix64 generator.
+constexpr std::uint64_t mixed(std::uint64_t bits) {
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+constexpr std::uint64_t kGoldenStep = 0x9e3779b97f4a7c15;
+
+struct Step {
+  Kind kind;
+  double number;  // A dropout's p, a norm's eps, or the one option of an activation.
+  Index inputs, outputs;
+  bool shared;  // All groups have the same parameter.
+  Weights weights;
+  const float* vectors;  // Those of a scale or a shift. They are contiguous.
+  const std::uint8_t* mask;
+  Index mask_strides[3];  // By row, by group and by column.
+  std::uint64_t key;      // Of a seeded dropout.
+  float* gradient;        // Of the parameter. It is contiguous, or null if nobody wants it.
+
+  bool is_product() const { return kind <= Kind::kTransposedProduct; }
+  Index vector_at(Index group) const { return shared ? 0 : group * outputs; }
+};
+
+// Some rows of each of some groups.
+struct Block {
+  Range groups, rows;
+};
+
+// The rows of a block. Its first group is segment 0.
+inline Rows from(Rows rows, Index group, Index row) {
+  if (rows.data) rows.data += group * rows.segment_stride + row * rows.row_stride;
+  return rows;
+}
+
+// A thread's scratch holds a few rows for each step between two products.
+constexpr int kMostRowSteps = 8;
+constexpr Index kWidestRow = 8192;
+
+// Steps that treat each row by itself: y = steps(x). Given dy, it also computes dx, and adds each
+// parameter's gradient to its `sums`. Whatever is null is left out. y may be x if there is no dy,
+// and dx may be dy. The rows of y and dx are contiguous.
+struct RowSteps {
+  const Step* steps;
+  int count;
+  Index width, all_groups;
+  Block block;
+  Rows x, y, dy, dx;
+  double* const* sums;
+};
+
+}  // namespace linstack

@@ -1,0 +1,98 @@
+"""A chain under `torch.compile`. As in `compiled.py`, Dynamo records one operator, in which the
+compiler finds torch's random draws and the kernel's two passes.
+"""
+
+import ast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._backends.cpu_chain import ChainPlan, Results, run_with_autograd
+from .._op.chain import Chain, Members, Step, Tensors
+from .._torch import operators
+
+_R = TypeVar("_R")
+# A schema has no named tuples. The options are the `repr` of each step's kind and member dim.
+_FLAT_CHAIN = "str options, float[] numbers, int member_dim, SymInt groups"
+
+
+def _flattened(chain: Chain) -> tuple[object, ...]:
+    options = tuple((s.kind, None if s.members is None else s.members.dim) for s in chain.steps)
+    return repr(options), [step.number for step in chain.steps], chain.member_dim, chain.groups
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps(options: str, numbers: tuple[float, ...]) -> tuple[Step, ...]:
+    return tuple(
+        Step(kind, number, None if dim is None else Members(dim))
+        for (kind, dim), number in zip(ast.literal_eval(options), numbers, strict=True)
+    )
+
+
+def run(chain: Chain, x: Tensor, tensors: Tensors) -> Tensor:
+    return _chain(*_flattened(chain), x, list(tensors))
+
+
+class _OperatorPlan(ChainPlan):
+    calls_operators = True
+
+    def forward(self, x: Tensor, tensors: Tensors, needed: Sequence[bool]) -> tuple[Tensor, Tensor]:
+        return _chain_forward(*_flattened(self.chain), x, tensors, needed)
+
+    def backward(
+        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: Sequence[bool]
+    ) -> Results:
+        found = iter(_chain_backward(*_flattened(self.chain), x, tensors, kept, dy, needed))
+        return tuple(next(found) if need else None for need in needed)
+
+
+def _on_a_flat_chain(function: Callable[..., _R], kind: type[ChainPlan]) -> Callable[..., _R]:
+    def unflatten(options: str, numbers: Sequence[float], *rest: Any) -> _R:
+        member_dim, groups, x, tensors, *more = rest
+        chain = Chain(_steps(options, tuple(numbers)), member_dim, groups)
+        return function(kind(chain, x, tensors), x, tuple(tensors), *more)
+
+    return unflatten
+
+
+def _lowered(plan: ChainPlan, x: Tensor, tensors: Tensors) -> Tensor:
+    tensors = plan.with_noise(x, tensors)
+    if not torch.is_grad_enabled():
+        return plan.forward(x, tensors, [])[0]
+    return run_with_autograd(plan, x, *tensors)
+
+
+def _empty_results(
+    plan: ChainPlan, x: Tensor, tensors: Tensors, needed: list[bool]
+) -> tuple[Tensor, Tensor]:
+    return plan.empty_result(x), plan.empty_kept(x, needed)
+
+
+def _gradients(plan: ChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list[Tensor]:
+    """An operator cannot return None in a list, so this has only those that are needed."""
+    return [t for t in plan.backward(x, tensors, *rest) if t is not None]
+
+
+def _empty_gradients(plan: ChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list[Tensor]:
+    return [t for t in plan.empty_gradients(x, tensors, needed=rest[-1]) if t is not None]
+
+
+_CALL = f"{_FLAT_CHAIN}, Tensor x, Tensor?[] tensors"
+_chain = operators.composite(
+    "chain", f"({_CALL}) -> Tensor", _on_a_flat_chain(_lowered, _OperatorPlan)
+)
+_chain_forward = operators.opaque(
+    "chain_forward",
+    f"({_CALL}, bool[] needed) -> (Tensor, Tensor)",
+    run=_on_a_flat_chain(ChainPlan.forward, ChainPlan),
+    allocate=_on_a_flat_chain(_empty_results, ChainPlan),
+)
+_chain_backward = operators.opaque(
+    "chain_backward",
+    f"({_CALL}, Tensor kept, Tensor dy, bool[] needed) -> Tensor[]",
+    run=_on_a_flat_chain(_gradients, ChainPlan),
+    allocate=_on_a_flat_chain(_empty_gradients, ChainPlan),
+)

@@ -1,0 +1,110 @@
+"""Decides how many of some layers one chain takes, for a given input."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._backends.cpu_chain import MOST_STEPS_IN_A_ROW, WIDEST_ROW
+from .._op.chain import PRODUCTS, Chain, Layer, Members, Step, Tensors, outputs_of
+from .._torch.calls import surely
+
+# A larger `nn.Linear` spends nearly all its time in the product, where a BLAS can be the faster.
+_LARGEST_PLAIN_WEIGHT = 1 << 19
+
+
+class Fit(NamedTuple):
+    """The first `count` layers run as `chain`, or one by one if that is None."""
+
+    count: int
+    chain: Chain | None
+
+
+def fit(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
+    """The longest chain, if it is faster than its layers."""
+    count, chain = longest_chain(layers, x, tensors)
+    return Fit(count, chain if chain is not None and _pays(layers[:count], x, tensors) else None)
+
+
+def longest_chain(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
+    """The longest run of `layers` on which the kernel gives what the modules themselves would.
+
+    It ends before any layer that would raise or broadcast, which is then left to do so.
+    """
+    run, found = _Run(x), Fit(1, None)
+    for position, layer in enumerate(layers):
+        if not run.takes(layer, tensors[len(run.steps) : len(run.steps) + len(layer)]):
+            break
+        if run.knows_layout and run.steps:
+            found = Fit(position + 1, Chain(tuple(run.steps), run.member_dim, run.groups))
+    return found
+
+
+class _Run:
+    """Follows the shape of x through the steps."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x, self.width = x, x.shape[-1]
+        self.steps: list[Step] = []
+        self.member_dim, self.groups, self.has_members = 0, 1, False
+        self.in_a_row = 0
+        # Until a product or a norm, each result lies in memory as x does. A plan covers only the
+        # contiguous case of that.
+        self.knows_layout = x.is_contiguous()
+
+    def takes(self, layer: Layer, tensors: Tensors) -> bool:
+        pairs, is_first = list(zip(layer, tensors, strict=True)), not self.steps
+        has_members = any(step.members is not None for step in layer)
+        for step, tensor in pairs:
+            if tensor is not None and not (tensor.dim() and self._is_like_x(tensor)):
+                return False
+            if step.members is not None:
+                groups = step.members.count if tensor is None else tensor.shape[0]
+                if not (groups and self._joins(step.members, groups, is_first)):
+                    return False
+            if not self._takes_step(step, tensor, has_members):
+                return False
+            self.steps.append(step)
+        return True
+
+    def _is_like_x(self, tensor: Tensor) -> bool:
+        return tensor.dtype == self.x.dtype and tensor.device == self.x.device
+
+    def _joins(self, members: Members, groups: int, is_first: bool) -> bool:
+        shape = self.x.shape
+        if len(shape) < 2 or members.rank not in (None, len(shape)):
+            return False
+        if self.has_members:
+            return members.dim == self.member_dim and groups == self.groups
+        if members.dim == 0:
+            is_divided = surely(shape[0] % groups == 0)
+        else:
+            # Earlier layers would have run once for all members, with one mask for all.
+            may_share = members.broadcasts and is_first
+            is_divided = surely(shape[-2] == groups) or (may_share and surely(shape[-2] == 1))
+        self.member_dim, self.groups, self.has_members = members.dim, groups, True
+        return is_divided
+
+    def _takes_step(self, step: Step, tensor: Tensor | None, has_members: bool) -> bool:
+        shape = () if tensor is None else tensor.shape[0 if step.members is None else 1 :]
+        if step.kind in PRODUCTS:
+            if len(shape) != 2 or not surely(shape[1 if step.kind == "product" else 0] == self.width):
+                return False
+            self.width, self.in_a_row, self.knows_layout = outputs_of(step, shape), 0, True
+            return self.width > 0 and (has_members or shape[0] * shape[1] <= _LARGEST_PLAIN_WEIGHT)
+        self.in_a_row += 1
+        self.knows_layout = self.knows_layout or step.kind == "norm"
+        if tensor is not None and not (len(shape) == 1 and surely(shape[0] == self.width)):
+            return False
+        if step.width is not None and not surely(step.width == self.width):
+            return False
+        if step.kind == "masked dropout" and not self.knows_layout:
+            return False
+        return self.in_a_row <= MOST_STEPS_IN_A_ROW and surely(self.width <= WIDEST_ROW)
+
+
+def _pays(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> bool:
+    steps = [step for layer in layers for step in layer]
+    return len([layer for layer in layers if layer]) > 1 or any(
+        step.kind in ("norm", "seeded dropout") for step in steps
+    )

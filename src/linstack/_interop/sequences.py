@@ -1,0 +1,80 @@
+"""Calls modules one after another, as `nn.Sequential` does, and fuses the runs that it can."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from .._core import chains
+from .._op.chain import Layer
+from .._torch.calls import mode_of
+from .._torch.modules import any_global_hook, bare_state
+from .readers import read
+
+# The attribute of an accelerated container that `accelerate(fast_dropout=True)` sets.
+FAST_DROPOUT = "_linstack_fast_dropout"
+# `nn.Sequential`, and its accelerated class once there is one.
+SEQUENTIALS: list[type] = [nn.Sequential]
+_log = logging.getLogger("linstack")
+
+
+def may_fuse(x: object) -> bool:
+    """Whether to look for runs at all. Exporters and global hooks should see every module."""
+    return mode_of(x if isinstance(x, Tensor) else None) != "plain" and not any_global_hook()
+
+
+def flattened(modules: Iterable[nn.Module], fast_dropout: bool) -> list[nn.Module]:
+    """The modules, with the contents of each `nn.Sequential` that adds nothing to them."""
+    found = []
+    for module in modules:
+        state = bare_state(module) if type(module) in SEQUENTIALS else None
+        if state is not None and state.get(FAST_DROPOUT, fast_dropout) == fast_dropout:
+            found += flattened(state["_modules"].values(), fast_dropout)
+        else:
+            found.append(module)
+    return found
+
+
+def call_in_turn(modules: Iterable[nn.Module], x: Any, fast_dropout: bool) -> Any:
+    left = flattened(modules, fast_dropout)
+    while left:
+        count, y = _fuse_first(left, x, fast_dropout)
+        if y is None:
+            for module in left[:count]:
+                x = module(x)
+        else:
+            x = y
+        left = left[count:]
+    return x
+
+
+def _fuse_first(modules: list[nn.Module], x: Any, fast_dropout: bool) -> tuple[int, Tensor | None]:
+    if not isinstance(x, Tensor):
+        return 1, None
+    if reason := chains.obstacle(x):
+        if x.is_floating_point() and not is_dynamo_compiling():
+            _say_once(reason, fast_dropout)
+        return 1, None
+    layers: list[Layer] = []
+    tensors: tuple[Tensor | None, ...] = ()
+    for module in modules:
+        reading = read(module, fast_dropout)
+        # A first step that works in place changes x, which the caller may look at.
+        if reading is None or (not tensors and reading[0] and vars(module).get("inplace")):
+            break
+        layers.append(reading[0])
+        tensors += reading[1]
+    return chains.run_first(tuple(layers), x, tensors) if tensors else (len(layers) or 1, None)
+
+
+@functools.cache
+def _say_once(reason: str, is_asked_for: bool) -> None:
+    text = f"linstack runs layers one by one, with torch's own dropout, because {reason}"
+    if is_asked_for:
+        warnings.warn(text, stacklevel=1)
+    else:
+        _log.info(text)

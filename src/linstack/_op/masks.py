@@ -1,0 +1,40 @@
+"""The counter-based generator of `fast_dropout`, in plain torch. The CPU kernel draws the same bits.
+
+SplitMix64 turns the seed, the step's position and the row's number into a 64-bit key for each row.
+Two rounds of multiplying and shifting then turn that key and the column into 31 bits.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_GOLDEN_STEP = 0x9E3779B97F4A7C15
+_LOW_HALF = (1 << 32) - 1
+
+
+def _signed(bits: int) -> int:
+    """The int64 with these low 64 bits. Torch has no unsigned arithmetic, but its int64 wraps."""
+    return (bits + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def _shifted(bits: Tensor, count: int) -> Tensor:
+    return (bits >> count) & ((1 << 64 - count) - 1)
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    bits = (bits ^ _shifted(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shifted(bits, 27)) * _signed(0x94D049BB133111EB)
+    return bits ^ _shifted(bits, 31)
+
+
+def kept_by_seed(seed: Tensor, position: int, shape: Sequence[int], p: float) -> Tensor:
+    """Which of (rows, groups, columns) values survive the dropout at this position of a chain."""
+    rows, groups, columns = shape
+    key = _mixed(seed + _signed(position * _GOLDEN_STEP))
+    numbers = torch.arange(rows * groups, device=seed.device).view(rows, groups, 1)
+    row_key = _mixed(key + numbers * _signed(_GOLDEN_STEP))
+    bits = (row_key + torch.arange(columns, device=seed.device) * (_GOLDEN_STEP >> 32)) & _LOW_HALF
+    bits = (bits ^ bits >> 16) * 0x21F0AAAD & _LOW_HALF
+    bits = (bits ^ bits >> 15 ^ _shifted(row_key, 32)) * 0x735A2D97 & _LOW_HALF
+    return bits >> 1 >= int(p * (1 << 31))
