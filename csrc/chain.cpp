@@ -1,29 +1,14 @@
-// Cuts a chain into tasks, in one of two ways:
-//
-// By blocks, each thread takes its own rows through all the stages, a block at a time, so that what
-// lies between the stages stays in its cache. Every thread reads all the weights of its groups.
-// By layers, all threads share each job in turn. That suits few rows, wide layers and many threads.
+// Runs a chain, by blocks or by layers. chain_costs.h says what those are, and chooses.
 #include "chain.h"
 
-#include <cmath>
-#include <cstdlib>
-
+#include "chain_costs.h"
 #include "chain_walk.h"
-#include "grid.h"
 #include "pages.h"
 #include "partials.h"
 #include "schedule.h"
 
 namespace linstack {
 namespace {
-
-constexpr Index kBufferFloats = kBufferBytes / kBuffers / sizeof(float);
-// More rows than this would push a block out of L2, and repay packing no better.
-static Index env(const char* name, Index fallback) { const char* v = getenv(name); return v ? atol(v) : fallback; }
-#define kBlockRows env("LS_ROWS", 256)
-constexpr double kRowStepCost = 2;   // Cycles to take a vector through a step.
-constexpr double kJobCost = 4000;    // Cycles for the threads to start a job and meet after it.
-constexpr double kSpillCost = 0.15;  // Cycles for a float that comes from beyond a core's cache.
 
 // The gradients of the parameters, with a copy for each task that adds into the same one.
 class ParameterSums {
@@ -78,7 +63,7 @@ struct Pass {
 
   Block share(const Cuts& at) const {
     const Task task = grid.task_at(at);
-    return {task.groups, piece(call.rows, task.slice, task.slices)};
+    return {task.groups, piece(call.rows, task.slice, task.slices, grid.granules[kRows])};
   }
 
   void clear_vector_sums(const Cuts& at) const {
@@ -167,77 +152,6 @@ struct ByLayers {
   }
 };
 
-// The sizes of a chain that its costs depend on.
-struct Load {
-  double row_cost = 0;                          // Cycles for one row, in one direction.
-  double shared_weights = 0, own_weights = 0;   // Floats, for all groups and for each.
-  double shared_vectors = 0, own_vectors = 0;
-  double floats_between = 0;                    // For each row.
-  Index widest = 1;                             // Of the rows that lie in a buffer.
-
-  Load(const Kernels& kernels, const ChainCall& call) {
-    for (const Step& step : call.steps) {
-      const double floats = static_cast<double>(step.inputs) * step.outputs;
-      if (step.is_product()) {
-        row_cost += floats / (2 * kernels.lanes) + kRowCost;
-        (step.shared ? shared_weights : own_weights) += floats;
-      } else {
-        row_cost += kRowStepCost * ceil_div(step.outputs, kernels.lanes);
-        if (step.vectors) (step.shared ? shared_vectors : own_vectors) += step.outputs;
-      }
-    }
-    row_cost += kSpillCost * (call.stages[0].width + call.stages.back().width);
-    for (const Stage& stage : call.stages) {
-      if (call.stages.size() == 1 || (stage.first == 0 && stage.count == 0)) continue;
-      floats_between += stage.width;
-      widest = std::max(widest, padded(stage.width));
-    }
-  }
-
-  Index block_rows() const { return std::clamp<Index>(kBufferFloats / widest, 1, kBlockRows); }
-};
-
-struct Schedule {
-  Grid grid;
-  bool by_blocks;
-};
-
-Schedule cheapest_schedule(const ChainCall& call, const Load& load, bool is_backward) {
-  const double products = is_backward ? 2 : 1, block_rows = load.block_rows();
-  const auto copies_cost = [&](const Grid& grid, double shared, double own) {
-    if (!is_backward) return 0.;
-    return partial_cost(grid, shared, grid.tasks()) +
-           partial_cost(grid, own * call.groups, grid.cuts[kRows]);
-  };
-  const auto rows_cost = [&](const Grid& grid) {
-    const Extent task = grid.task_extent();
-    return products * task.groups * task.rows * load.row_cost +
-           copies_cost(grid, 2 * load.shared_vectors, 2 * load.own_vectors);
-  };
-  const auto blocks_cost = [&](const Grid& grid) {
-    const Extent task = grid.task_extent();
-    const double packed = load.own_weights * task.groups * std::ceil(task.rows / block_rows) +
-                          load.shared_weights * std::ceil(task.groups * task.rows / block_rows);
-    return rows_cost(grid) + products * kCopyCost * packed +
-           copies_cost(grid, load.shared_weights, load.own_weights);
-  };
-  const Grid whole{{call.groups, call.rows, 1, 1}, {1, 6, 1, 1}, call.rows};
-  const Grid grid = plan(whole, {true, true, false, false}, blocks_cost);
-  const bool fits = load.widest <= kBufferFloats;
-  if (fits && (grid.threads == 1 || call.stages.size() == 1) && block_rows >= 64) return {grid, true};
-
-  const double rounds = std::max(1., static_cast<double>(grid.tasks()) / grid.threads);
-  const double rows = static_cast<double>(call.rows) * call.groups;
-  const double weights = load.shared_weights + load.own_weights * call.groups;
-  const double by_layers =
-      (rows_cost(whole) + products * (kCopyCost * weights +
-                                      3 * kSpillCost * rows * load.floats_between)) / grid.threads +
-      kJobCost * (products + 1) * (call.stages.size() - 1);
-  const Index forced = env("LS_WAY", 0);
-  if (fits && forced != 2 && (forced == 1 || rounds * blocks_cost(grid) <= by_layers)) return {grid, true};
-  return {plan(whole, {true, true, false, false}, rows_cost), false};
-}
-
 // Calls go(walk) for blocks that together cover the batch.
 template <class Go>
 void walk_all(const Pass& pass, const Load& load, bool by_blocks, Go go) {
@@ -255,15 +169,12 @@ void walk_all(const Pass& pass, const Load& load, bool by_blocks, Go go) {
     ByBlocks worker{pass, at, scratch, pass.share(at), {}};
     pass.clear_vector_sums(at);
     const Range groups = worker.share.groups, rows = worker.share.rows;
-    // Groups with their own weights gain nothing from sharing a block.
-    const Index limit = load.block_rows();
-    const Index together = load.own_weights > 0 ? std::min<Index>(limit, 48) : limit;
-    const Index group_parts = ceil_div(groups.size(), std::max<Index>(together / rows.size(), 1));
-    const Index row_parts = ceil_div(rows.size(), limit);
+    const Index limit = load.block_rows(), row_parts = ceil_div(rows.size(), limit);
+    const Index group_parts = ceil_div(groups.size(), load.block_groups(rows.size()));
     for (Index group_part = 0; group_part < group_parts; ++group_part) {
       for (Index row_part = 0; row_part < row_parts; ++row_part) {
         const Range some_groups = piece(groups.size(), group_part, group_parts);
-        const Range some_rows = piece(rows.size(), row_part, row_parts);
+        const Range some_rows = piece(rows.size(), row_part, row_parts, limit % 4 ? 1 : 4);
         worker.block = {{groups.begin + some_groups.begin, groups.begin + some_groups.end},
                         {rows.begin + some_rows.begin, rows.begin + some_rows.end}};
         go(Walk(call, worker.block, worker));

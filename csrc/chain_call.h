@@ -28,9 +28,9 @@ class ChainCall {
 
   // `result` is y or its gradient. It says how many groups there are, as x may have one for all.
   ChainCall(PyObject* codes, PyObject* x_object, PyObject* tensors, const Tensor& result) {
-    const Tensor x_tensor("x", x_object);
-    if (x_tensor.rank != 3 || !x_tensor.count()) x_tensor.fail("have 3 dimensions, none empty");
-    if (result.rank != 3 || !result.count()) result.fail("have 3 dimensions, none empty");
+    const Tensor x_tensor = Tensor("x", x_object).grouped();
+    if (x_tensor.rank != 3 || !x_tensor.count()) x_tensor.fail("have 2 or 3 dimensions, none empty");
+    if (result.rank != 3 || !result.count()) result.fail("have 2 or 3 dimensions, none empty");
     rows = x_tensor.sizes[0];
     groups = result.sizes[1];
     Index width = x_tensor.sizes[2];

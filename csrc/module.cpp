@@ -40,7 +40,7 @@ void call_backward(PyObject* const* args) {
 
 void call_chain_forward(PyObject* const* args) {
   const Kernels& kernels = *kUsable.at(to_index(args[0]));
-  const Tensor y("the result", args[6]);
+  const Tensor y = Tensor("the result", args[6]).grouped();
   ChainCall call(args[1], args[2], args[3], y);
   call.keep(args[4], Tensor("what is kept", args[5]));
   const WithoutGil released;
@@ -49,7 +49,8 @@ void call_chain_forward(PyObject* const* args) {
 
 void call_chain_backward(PyObject* const* args) {
   const Kernels& kernels = *kUsable.at(to_index(args[0]));
-  const Tensor dy("the output's gradient", args[6]), dx("the gradient of x", args[7]);
+  const Tensor dy = Tensor("the output's gradient", args[6]).grouped();
+  const Tensor dx = Tensor("the gradient of x", args[7]).grouped();
   ChainCall call(args[1], args[2], args[3], dy);
   call.keep(args[4], Tensor("what is kept", args[5]));
   call.want(args[8]);

@@ -114,6 +114,16 @@ struct Tensor {
     return swapped;
   }
 
+  // (rows, C) as (rows, 1, C). Any other tensor stays as it is.
+  Tensor grouped() const {
+    Tensor wider = *this;
+    if (rank != 2) return wider;
+    wider.rank = 3;
+    wider.sizes[2] = sizes[1], wider.strides[2] = strides[1];
+    wider.sizes[1] = 1, wider.strides[1] = 0;
+    return wider;
+  }
+
   [[noreturn]] void fail(const std::string& wish) const {
     throw std::runtime_error(std::string("expected ") + name + " to " + wish);
   }

@@ -13,6 +13,7 @@
 #include "product.h"
 #include "outer_product.h"
 #include "reduction.h"
+#include "strips.h"
 #include "activations.h"
 #include "dropout.h"
 #include "row_steps.h"

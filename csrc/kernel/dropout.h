@@ -32,3 +32,35 @@ class RowDraws {
  private:
   Bits counter_, salt_;
 };
+
+// As in torch, a dropped value is multiplied by zero, which keeps a NaN.
+inline float survivors_factor(const Step& step) { return 1.f / static_cast<float>(1 - step.number); }
+
+// The rows have the numbers `number`, `number + spacing` and so on.
+template <bool kWithFactors>
+__attribute__((noinline)) void drop_by_seed(Area area, Strip y, Strip factors, Strip x,
+                                            const Step& step, Index number, Index spacing) {
+  const auto threshold = static_cast<std::int32_t>(step.number * 0x1p31);
+  const Vector factor = splat(survivors_factor(step));
+  const std::uint64_t key = step.key;
+  for (Index row = 0; row < area.rows; ++row) {
+    RowDraws draws(key, number + row * spacing);
+    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+      const Vector kept = draws.next() >= threshold ? factor : Vector{};
+      part.put(y[row] + at, part.get(x[row] + at) * kept);
+      if constexpr (kWithFactors) store(factors[row] + at, kept);
+    });
+  }
+}
+
+inline void factors_from_mask(Area area, Strip factors, const Step& step, Index first_row,
+                              Index group) {
+  const auto [row_stride, group_stride, stride] = step.mask_strides;
+  const float factor = survivors_factor(step);
+  for (Index row = 0; row < area.rows; ++row) {
+    const std::uint8_t* mask = step.mask + (first_row + row) * row_stride + group * group_stride;
+    float* target = factors[row];
+    for (Index column = 0; column < area.width; ++column)
+      target[column] = mask[column * stride] * factor;
+  }
+}

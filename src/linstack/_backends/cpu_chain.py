@@ -6,11 +6,12 @@ The extension has two functions for chains. All their sequences are tuples.
     chain_backward(codes, x, tensors, keeps, kept, dy, dx, gradients)
 
 `codes` has the number of each step's kind, and the step's own number. x, y, dy and dx are
-(rows, groups, C). The backward pass repeats the steps between the products, so it needs only the
+(rows, groups, C), or (rows, C) for one group. The backward pass repeats the steps between the products, so it needs only the
 products' results. `keeps` has a flag for each product, and `kept` is the memory for those flagged.
 Whatever is None is left out.
 """
 
+import itertools
 import math
 import typing
 from collections.abc import Sequence
@@ -35,6 +36,11 @@ Results = tuple[Tensor | None, ...]
 class _Product(NamedTuple):
     floats: int  # In its result, whose rows the kernel pads.
     reach: int  # The backward pass reads that for any gradient up to this step's. x is step -1.
+
+
+class _Keeping(NamedTuple):
+    flags: tuple[bool, ...]  # One for each product.
+    floats: int
 
 
 class ChainPlan:
@@ -64,6 +70,11 @@ class ChainPlan:
         self._shape, self._strides = _form(chain.shape_of(x.shape, width), by_group)
         self.has_dropout = any(step.kind in DROPOUTS for step in chain.steps)
         self._keeps_nothing = (False,) * len(self._products)
+        self._keepings: dict[tuple[bool, ...], _Keeping] = {}
+        shapes = [() if tensor is None else tuple(tensor.shape) for tensor in tensors]
+        shapes.insert(0, chain.shape_of(x.shape, x.shape[-1]))
+        self._gradient_forms = [_form(shape, by_group=False) for shape in shapes]
+        self._is_grouped = x.dim() == 3 if chain.member_dim else x.dim() == 2 and chain.groups == 1
 
     def with_noise(self, x: Tensor, tensors: Tensors) -> Tensors:
         """`tensors`, with a mask or a seed for each dropout from torch's generator."""
@@ -86,49 +97,56 @@ class ChainPlan:
         first = tensors[0]
         return self.chain.steps[0].kind == "norm" if first is None else first.requires_grad
 
-    def _keeps(self, needed: Sequence[bool]) -> tuple[bool, ...]:
+    def _keeping(self, needed: tuple[bool, ...]) -> _Keeping:
         """`needed` has a flag for the gradient of x, and then one for each tensor."""
-        lowest = needed.index(True) - 1 if True in needed else math.inf
-        return tuple([lowest <= product.reach for product in self._products])
+        if needed not in self._keepings:
+            lowest = needed.index(True) - 1 if True in needed else math.inf
+            flags = tuple(lowest <= product.reach for product in self._products)
+            floats = sum(product.floats for product in itertools.compress(self._products, flags))
+            self._keepings[needed] = _Keeping(flags, floats)
+        return self._keepings[needed]
 
-    def empty_kept(self, x: Tensor, needed: Sequence[bool]) -> Tensor:
+    def empty_kept(self, x: Tensor, needed: tuple[bool, ...]) -> Tensor:
         # The allocator keeps one large block from step to step. It would give several smaller ones
         # back to the system, and their page faults can take a third of a step.
-        pairs = zip(self._products, self._keeps(needed), strict=True)
-        return x.new_empty(sum(product.floats for product, keeps in pairs if keeps))
+        return x.new_empty_strided((self._keeping(needed).floats,), (1,))
 
-    def empty_gradients(self, x: Tensor, tensors: Tensors, needed: Sequence[bool]) -> Results:
+    def empty_gradients(self, x: Tensor, needed: tuple[bool, ...]) -> Results:
         """Where the groups share x, each of them gets its own gradient of it."""
-        dx = x.new_empty(self.chain.shape_of(x.shape, x.shape[-1])) if needed[0] else None
-        pairs = zip(tensors, needed[1:], strict=True)
-        return dx, *(t.new_empty(t.shape) if need and t is not None else None for t, need in pairs)
+        pairs = zip(self._gradient_forms, needed, strict=True)
+        return tuple([x.new_empty_strided(*form) if need else None for form, need in pairs])
 
     def infer(self, x: Tensor, tensors: Tensors) -> Tensor:
         """The forward pass where no backward pass will follow."""
-        y, grouped = x.new_empty_strided(self._shape, self._strides), self.chain.grouped
+        y = rows = x.new_empty_strided(self._shape, self._strides)
+        if not self._is_grouped:
+            x, rows = self.chain.grouped(x), self.chain.grouped(y)
         extension: Any = cpu.EXTENSION
-        extension.chain_forward(
-            self._codes, grouped(x), tensors, self._keeps_nothing, None, grouped(y)
-        )
+        extension.chain_forward(self._codes, x, tensors, self._keeps_nothing, None, rows)
         return y
 
-    def forward(self, x: Tensor, tensors: Tensors, needed: Sequence[bool]) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
+    ) -> tuple[Tensor, Tensor]:
         """The result, and what a backward pass for the `needed` gradients will read."""
-        y, kept, grouped = self.empty_result(x), self.empty_kept(x, needed), self.chain.grouped
+        y = rows = self.empty_result(x)
+        kept = self.empty_kept(x, needed)
+        if not self._is_grouped:
+            x, rows = self.chain.grouped(x), self.chain.grouped(y)
         extension: Any = cpu.EXTENSION
-        extension.chain_forward(
-            self._codes, grouped(x), tensors, self._keeps(needed), kept, grouped(y)
-        )
+        extension.chain_forward(self._codes, x, tensors, self._keepings[needed].flags, kept, rows)
         return y, kept
 
     def backward(
-        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: Sequence[bool]
+        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: tuple[bool, ...]
     ) -> Results:
-        gradients, grouped = self.empty_gradients(x, tensors, needed), self.chain.grouped
-        dx = None if gradients[0] is None else grouped(gradients[0])
-        call = self._codes, grouped(x), tensors, self._keeps(needed), kept.contiguous()
+        gradients = self.empty_gradients(x, needed)
+        dx, grouped = gradients[0], self.chain.grouped
+        if not self._is_grouped:
+            x, dy, dx = grouped(x), grouped(dy), None if dx is None else grouped(dx)
+        call = self._codes, x, tensors, self._keeping(needed).flags, kept.contiguous()
         extension: Any = cpu.EXTENSION
-        extension.chain_backward(*call, grouped(dy), dx, gradients[1:])
+        extension.chain_backward(*call, dy, dx, gradients[1:])
         return gradients
 
 

@@ -39,11 +39,13 @@ def run(chain: Chain, x: Tensor, tensors: Tensors) -> Tensor:
 class _OperatorPlan(ChainPlan):
     calls_operators = True
 
-    def forward(self, x: Tensor, tensors: Tensors, needed: Sequence[bool]) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
+    ) -> tuple[Tensor, Tensor]:
         return _chain_forward(*_flattened(self.chain), x, tensors, needed)
 
     def backward(
-        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: Sequence[bool]
+        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: tuple[bool, ...]
     ) -> Results:
         found = iter(_chain_backward(*_flattened(self.chain), x, tensors, kept, dy, needed))
         return tuple(next(found) if need else None for need in needed)
@@ -51,9 +53,9 @@ class _OperatorPlan(ChainPlan):
 
 def _on_a_flat_chain(function: Callable[..., _R], kind: type[ChainPlan]) -> Callable[..., _R]:
     def unflatten(options: str, numbers: Sequence[float], *rest: Any) -> _R:
-        member_dim, groups, x, tensors, *more = rest
+        member_dim, groups, x, tensors, *more = (tuple(r) if type(r) is list else r for r in rest)
         chain = Chain(_steps(options, tuple(numbers)), member_dim, groups)
-        return function(kind(chain, x, tensors), x, tuple(tensors), *more)
+        return function(kind(chain, x, tensors), x, tensors, *more)
 
     return unflatten
 
@@ -61,12 +63,12 @@ def _on_a_flat_chain(function: Callable[..., _R], kind: type[ChainPlan]) -> Call
 def _lowered(plan: ChainPlan, x: Tensor, tensors: Tensors) -> Tensor:
     tensors = plan.with_noise(x, tensors)
     if not torch.is_grad_enabled():
-        return plan.forward(x, tensors, [])[0]
+        return plan.forward(x, tensors, ())[0]
     return run_with_autograd(plan, x, *tensors)
 
 
 def _empty_results(
-    plan: ChainPlan, x: Tensor, tensors: Tensors, needed: list[bool]
+    plan: ChainPlan, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
 ) -> tuple[Tensor, Tensor]:
     return plan.empty_result(x), plan.empty_kept(x, needed)
 
@@ -77,7 +79,7 @@ def _gradients(plan: ChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list
 
 
 def _empty_gradients(plan: ChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list[Tensor]:
-    return [t for t in plan.empty_gradients(x, tensors, needed=rest[-1]) if t is not None]
+    return [t for t in plan.empty_gradients(x, needed=rest[-1]) if t is not None]
 
 
 _CALL = f"{_FLAT_CHAIN}, Tensor x, Tensor?[] tensors"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._layers.members import HasMembers
 from .._torch.calls import is_watched, untraced
+from .._torch.modules import first_inside
 from .axis import PLAIN_SHAPES
 from .containers import Args, Arguments, Kwargs, map_tensors
 
@@ -18,6 +19,8 @@ COUNT_FROM_THE_END = (
 
 def _feed_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Arguments:
     """Expand (..., 1, I) inputs, so that dropout differs by member and `cat` finds equal sizes."""
+    if len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # This is the usual call.
+        return (_for_every_stack(model, args[0]),), kwargs
     return map_tensors(lambda x: _for_every_stack(model, x), (args, kwargs))
 
 
@@ -31,11 +34,11 @@ def _copy_for_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Argum
 
 
 def _count(model: nn.Module) -> int:
-    return next(m for m in model.modules() if isinstance(m, HasMembers)).member_count
+    return first_inside(model, HasMembers).member_count
 
 
 def _for_every_stack(model: nn.Module, x: Tensor) -> Tensor:
-    return x.expand(*x.shape[:-2], _count(model), -1) if _has_one_stack(x) else x
+    return x.expand((*x.shape[:-2], _count(model), -1)) if _has_one_stack(x) else x
 
 
 @untraced

@@ -1,6 +1,6 @@
-"""Faster `forward` methods for modules that only call others in turn.
+"""Faster methods for modules that only call others in turn.
 
-Each takes the class's own `forward` first, for the calls that it leaves to that.
+Each `forward` takes the class's own first, for the calls that it leaves to that.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._ensemble.hooks import _feed_every_stack
+from .._layers.stacked_linear import StackedLinearLayer
+from .._torch.modules import bare_state, children_in_turn, has_only_pre_hook
 from .sequences import FAST_DROPOUT, call_in_turn, may_fuse
 
 Forward = Callable[[Any, Any], Any]
@@ -16,11 +19,19 @@ Forward = Callable[[Any, Any], Any]
 def sequential(original: Forward, module: Any, input: Any) -> Any:
     if not may_fuse(input):
         return original(module, input)
-    return call_in_turn(module._modules.values(), input, getattr(module, FAST_DROPOUT))
+    return call_in_turn(children_in_turn(module), input, getattr(module, FAST_DROPOUT))
 
 
-def contents(module: Any) -> list[nn.Module]:
-    return list(module._modules.values())
+def call_sequential(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """This replaces `_call_impl`, to skip the hook of `stack` where it would change nothing.
+
+    A stacked layer shares out its input by itself, and the hook would be a fifth of a small call.
+    """
+    if has_only_pre_hook(module, _feed_every_stack) and len(module):
+        first = children_in_turn(module)[0]
+        if type(first) is StackedLinearLayer and bare_state(first):
+            return module.forward(*args, **kwargs)
+    return nn.Module._call_impl(module, *args, **kwargs)
 
 
 def tabm_backbone(original: Forward, module: Any, x: Any) -> Any:
@@ -30,4 +41,6 @@ def tabm_backbone(original: Forward, module: Any, x: Any) -> Any:
 
 
 def tabm_children(module: Any) -> list[nn.Module]:
-    return [module.affine, *module.blocks] if "affine" in module._modules else list(module.blocks)
+    """Only TabM-mini's backbone has a layer before its blocks."""
+    first, blocks = getattr(module, "affine", None), children_in_turn(module.blocks)
+    return blocks if first is None else [first, *blocks]

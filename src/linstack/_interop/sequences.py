@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core import chains
 from .._op.chain import Layer
 from .._torch.calls import mode_of
-from .._torch.modules import any_global_hook, bare_state
+from .._torch.modules import any_global_hook, bare_state, children_in_turn
 from .readers import read
 
 # The attribute of an accelerated container that `accelerate(fast_dropout=True)` sets.
@@ -33,7 +33,7 @@ def flattened(modules: Iterable[nn.Module], fast_dropout: bool) -> list[nn.Modul
     for module in modules:
         state = bare_state(module) if type(module) in SEQUENTIALS else None
         if state is not None and state.get(FAST_DROPOUT, fast_dropout) == fast_dropout:
-            found += flattened(state["_modules"].values(), fast_dropout)
+            found += flattened(children_in_turn(module), fast_dropout)
         else:
             found.append(module)
     return found
@@ -53,12 +53,15 @@ def call_in_turn(modules: Iterable[nn.Module], x: Any, fast_dropout: bool) -> An
 
 
 def _fuse_first(modules: list[nn.Module], x: Any, fast_dropout: bool) -> tuple[int, Tensor | None]:
+    """A number of leading modules and their result, or None if the caller is to call them."""
     if not isinstance(x, Tensor):
         return 1, None
     if reason := chains.obstacle(x):
-        if x.is_floating_point() and not is_dynamo_compiling():
+        if not x.is_floating_point():  # An embedding may follow.
+            return 1, None
+        if not is_dynamo_compiling():
             _say_once(reason, fast_dropout)
-        return 1, None
+        return len(modules), None
     layers: list[Layer] = []
     tensors: tuple[Tensor | None, ...] = ()
     for module in modules:

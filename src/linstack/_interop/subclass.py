@@ -14,6 +14,7 @@ from .._arguments.checks import OperandError
 from .._ensemble.unstack import UNACCELERATED
 from .._torch.calls import any_autocast_enabled, is_watched, mode_of
 from . import readers
+from .containers import call_sequential
 from .sequences import FAST_DROPOUT, SEQUENTIALS
 from .table import Foreign, foreign_class
 
@@ -37,6 +38,8 @@ def accelerated_class(cls: Any) -> Any:
     members = {"forward": forward, "__reduce_ex__": reduce_ex, "__module__": __name__}
     if entry.children is not None:
         members |= {FAST_DROPOUT: False, UNACCELERATED: cls}
+    if cls is nn.Sequential:
+        members["_call_impl"] = call_sequential
     faster = type(cls)(cls.__name__, (cls,), members)
     if entry.reader is not None:
         readers.register(faster, entry.reader)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from .._op.chain import Members, Step
+from .._torch.modules import children_in_turn
 from . import containers, drvi, layers, readers
 
 
@@ -53,7 +54,7 @@ _STACKED = Foreign(
 )
 _KNOWN = {
     ("torch", "Sequential"): Foreign(
-        containers.sequential, lambda cls: [], ("forward", "__iter__"), children=containers.contents
+        containers.sequential, lambda cls: [], ("forward", "__iter__"), children=children_in_turn
     ),
     ("scvi", "StackedLinearLayer"): _STACKED,
     ("stacked_linear", "StackedLinearLayer"): _STACKED,

@@ -26,6 +26,21 @@ def attributes(module: nn.Module, *names: str) -> list[Any]:
     return found
 
 
+def first_inside(module: nn.Module, kind: type) -> Any:
+    """The first of `module.modules()` of this kind, or None. This is several times faster."""
+    if isinstance(module, kind):
+        return module
+    for child in module._modules.values():
+        if child is not None and (found := first_inside(child, kind)) is not None:
+            return found
+    return None
+
+
+def children_in_turn(module: nn.Module) -> list[Any]:
+    """Unlike `children()`, this has a child as often as it is held."""
+    return list(module._modules.values())
+
+
 def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Tensor | None:
     """The module's weight, if calling it surely runs the `forward` of `kind` and no hook."""
     if (
@@ -64,6 +79,14 @@ def bare_state(module: nn.Module) -> dict[str, Any] | None:
         return None
     hooks = state["_forward_pre_hooks"]
     return state if not hooks or (len(hooks) == 1 and _MARKER_KEY in hooks) else None
+
+
+def has_only_pre_hook(module: nn.Module, hook: object) -> bool:
+    """Whether a call of the module would run just this and `forward`, and no tracer notes calls."""
+    if MISSING or is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS):
+        return False
+    before, after, before_backward, after_backward = _hooks_of(module)
+    return not (after or before_backward or after_backward) and [*before.values()] == [hook]
 
 
 def call_changers(module: nn.Module) -> list[object]:
