@@ -84,7 +84,7 @@ sanitize sanitize-quick: setup
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(PYTEST) $(WORKERS) --capture=sys -k '$(ON_THE_KERNEL) and not $(ABOUT_MEMORY)' \
-		$(patsubst %,tests/test_%.py,values reduce indices errors limits sanitizers)
+		$(patsubst %,tests/test_%.py,values reduce indices errors limits chains fast_dropout sanitizers)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -67,7 +67,9 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
 
     seconds, turns = (0.1, 5) if options.quick else (0.3, 9)
     figures = {
-        mode: timing.median_seconds(candidates, mode, options.seconds or seconds, turns, table.burst)
+        mode: timing.median_seconds(
+            candidates, mode, options.seconds or seconds, turns, table.burst
+        )
         for mode in timing.MODES
     }
     weighed = [] if options.quick or options.no_memory else [OURS, table.columns[0]]

@@ -1,6 +1,18 @@
 """Every table, by name."""
 
-from . import compiled, convolution, critics, dense, ensembles, models, rank_one, reduction, routed, small, steps
+from . import (
+    compiled,
+    convolution,
+    critics,
+    dense,
+    ensembles,
+    models,
+    rank_one,
+    reduction,
+    routed,
+    small,
+    steps,
+)
 
 MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
 LAYERS = [

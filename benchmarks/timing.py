@@ -70,7 +70,11 @@ def _seconds(function: Callable[[], object], repeats: int, on_gpu: bool) -> floa
 
 
 def median_seconds(
-    candidates: dict[str, Candidate], mode: str, budget: float, least_turns: int, burst: float = 0.004
+    candidates: dict[str, Candidate],
+    mode: str,
+    budget: float,
+    least_turns: int,
+    burst: float = 0.004,
 ) -> dict[str, float]:
     """The median time of a step. `budget` is the seconds to spend on each candidate."""
     steps = {name: step(candidate, mode) for name, candidate in candidates.items()}

@@ -78,7 +78,8 @@ struct Pass {
 
   void apply(RowSteps job, int first, const Cuts& at, void* scratch) const {
     double* own[kMostRowSteps] = {};
-    for (int step = 0; sums && step < job.count; ++step) own[step] = sums->vectors(first + step, at);
+    for (int step = 0; sums && step < job.count; ++step)
+      own[step] = sums->vectors(first + step, at);
     job.sums = own;
     kernels.row_steps(job, scratch);
   }
@@ -108,8 +109,8 @@ struct ByBlocks {
     const bool shared = job.weights.shared;
     job.weight_grad = pass.sums->weight(position, at) +
                       (shared ? 0 : block.groups.begin * job.outputs * job.inputs);
-    job.adds_to_first = block.rows.begin > share.rows.begin ||
-                        (shared && block.groups.begin > share.groups.begin);
+    job.adds_to_first =
+        block.rows.begin > share.rows.begin || (shared && block.groups.begin > share.groups.begin);
     pass.kernels.outer_product(job, {}, all_of(job), scratch);
   }
 

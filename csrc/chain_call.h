@@ -29,7 +29,8 @@ class ChainCall {
   // `result` is y or its gradient. It says how many groups there are, as x may have one for all.
   ChainCall(PyObject* codes, PyObject* x_object, PyObject* tensors, const Tensor& result) {
     const Tensor x_tensor = Tensor("x", x_object).grouped();
-    if (x_tensor.rank != 3 || !x_tensor.count()) x_tensor.fail("have 2 or 3 dimensions, none empty");
+    if (x_tensor.rank != 3 || !x_tensor.count())
+      x_tensor.fail("have 2 or 3 dimensions, none empty");
     if (result.rank != 3 || !result.count()) result.fail("have 2 or 3 dimensions, none empty");
     rows = x_tensor.sizes[0];
     groups = result.sizes[1];
@@ -85,8 +86,8 @@ class ChainCall {
         const bool is_transposed = step.kind == Kind::kTransposedProduct;
         const Index height = is_transposed ? step.inputs : step.outputs;
         const Index width = is_transposed ? step.outputs : step.inputs;
-        step.gradient = step.shared ? gradient.dense({height, width})
-                                    : gradient.dense({groups, height, width});
+        step.gradient =
+            step.shared ? gradient.dense({height, width}) : gradient.dense({groups, height, width});
       } else {
         if (!step.vectors) gradient.fail("be None for a step without a parameter");
         step.gradient =

@@ -16,24 +16,25 @@ namespace linstack {
 constexpr Index kBufferFloats = kBufferBytes / kBuffers / sizeof(float);
 // More rows than this would push a block out of L2, and repay packing no better.
 constexpr Index kBlockRows = 256;
-constexpr double kRowStepCost = 2;   // Cycles to take a vector through a step.
-constexpr double kJobCost = 4000;    // Cycles for the threads to start a job and meet after it.
+constexpr double kRowStepCost = 2;  // Cycles to take a vector through a step.
+constexpr double kJobCost = 4000;   // Cycles for the threads to start a job and meet after it.
 constexpr double kSpillCost = 0.3;  // Cycles for a float that comes from beyond a core's cache.
 
 // The sizes of a chain that its costs depend on.
 struct Load {
-  double row_cost = 0;                          // Cycles for one row, in one direction.
-  double shared_weights = 0, own_weights = 0;   // Floats, for all groups and for each.
+  double row_cost = 0;                         // Cycles for one row, in one direction.
+  double shared_weights = 0, own_weights = 0;  // Floats, for all groups and for each.
   double shared_vectors = 0, own_vectors = 0;
-  double floats_between = 0;                    // For each row.
-  Index widest = 1;                             // Of the rows that lie in a buffer.
+  double floats_between = 0;  // For each row.
+  Index widest = 1;           // Of the rows that lie in a buffer.
   Index first_width;
   // There is no product, and each row of x has the groups side by side. Then reading x is most of
   // the work, so tasks and blocks follow its order in memory.
   bool is_interleaved;
 
   Load(const Kernels& kernels, const ChainCall& call) : first_width(call.stages[0].width) {
-    is_interleaved = call.stages.size() == 1 && call.groups > 1 && call.x.segment_stride < call.x.row_stride;
+    is_interleaved =
+        call.stages.size() == 1 && call.groups > 1 && call.x.segment_stride < call.x.row_stride;
     for (const Step& step : call.steps) {
       const double floats = static_cast<double>(step.inputs) * step.outputs;
       if (step.is_product()) {

@@ -77,7 +77,15 @@ class Walk {
   }
 
   RowSteps row_steps(const Stage& stage, const Rows& x) const {
-    return {&call_.steps[stage.first], stage.count, stage.width, call_.groups, block_, x, {}, {}, {},
+    return {&call_.steps[stage.first],
+            stage.count,
+            stage.width,
+            call_.groups,
+            block_,
+            x,
+            {},
+            {},
+            {},
             nullptr};
   }
 

@@ -10,7 +10,7 @@
 namespace linstack {
 
 // Rough costs in cycles. They only have to rank ways of cutting one job.
-constexpr double kTaskCost = 600;  // to start a task
+constexpr double kTaskCost = 600;     // to start a task
 constexpr double kCopyCost = 0.5;     // to read a float from memory and pack it
 constexpr double kRowCost = 8;        // to find a row
 constexpr double kPartialCost = 1.5;  // to write a float of a partial sum and add it in later

@@ -115,8 +115,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyMethodDef methods[] = {method<attach_torch, 3>("attach_torch"),
                          method<call_forward, 4>("forward"),
                          method<call_backward, 6>("backward"),
-method<call_chain_forward, 7>("chain_forward"),
-method<call_chain_backward, 9>("chain_backward"),
+                         method<call_chain_forward, 7>("chain_forward"),
+                         method<call_chain_backward, 9>("chain_backward"),
                          {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
                          {}};
 

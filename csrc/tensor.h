@@ -70,8 +70,10 @@ struct Tensor {
     if (view.type.code != type.code || view.type.bits != type.bits ||
         view.device_type != dlpack::kCpu) {
       PyErr_Format(PyExc_RuntimeError, "expected %s to be torch.%s%d on cpu, got %S on %S", name,
-                   type.code == dlpack::kFloat32.code ? "float" : type.code == dlpack::kUint8.code ? "uint" : "int", type.bits,
-                   LINSTACK_ATTRIBUTE(tensor, dtype).get(),
+                   type.code == dlpack::kFloat32.code ? "float"
+                   : type.code == dlpack::kUint8.code ? "uint"
+                                                      : "int",
+                   type.bits, LINSTACK_ATTRIBUTE(tensor, dtype).get(),
                    LINSTACK_ATTRIBUTE(tensor, device).get());
       throw PythonError{};
     }

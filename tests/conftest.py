@@ -142,6 +142,13 @@ def cpu_backend(request):
         yield forced
 
 
+@pytest.fixture(params=[name for name in KERNELS if name.startswith("cpu")] + PORTABLE)
+def cpu_tile(request):
+    """The CPU kernel on each instruction set, and on the tile shapes of other processors."""
+    with _forced(request) as forced:
+        yield forced
+
+
 @pytest.fixture(params=["cpu"] + (["cuda"] if HAS_CUDA else []))
 def device(request):
     return request.param
@@ -149,7 +156,7 @@ def device(request):
 
 class KernelCall(NamedTuple):
     name: str  # such as "forward" or "logsumexp backward"
-    spec: Spec
+    spec: Spec | None  # A chain has none.
     last_argument: object
 
 
@@ -164,6 +171,12 @@ def kernel_calls(request):
         calls.append(KernelCall(f"{spec.epilogue.fold or ''} {name}".strip(), spec, arguments[-1]))
         run(spec, *arguments)
 
+    def chain_spy(name, run, *arguments):
+        calls.append(KernelCall(name, None, arguments[-1]))
+        run(*arguments)
+
+    watched.chain_forward = functools.partial(chain_spy, "chain forward", watched.chain_forward)
+    watched.chain_backward = functools.partial(chain_spy, "chain backward", watched.chain_backward)
     watched.forward = functools.partial(spy, "forward", watched.forward)
     watched.backward = functools.partial(spy, "backward", watched.backward)
     with on_extension(watched):

@@ -21,6 +21,18 @@ def _mlp():
     return nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, 2))
 
 
+def _fused(model):
+    return lambda: linstack.accelerate(model())
+
+
+def _stack():
+    return linstack.stack([_mlp() for _ in range(MEMBERS)])
+
+
+def _rank_one_mlp(**options):
+    return nn.Sequential(_rank_one(**options), nn.SiLU(), linstack.BatchLinear(5, 2, 3, **options))
+
+
 def _drawn(layer):
     for parameter in layer.parameters():
         nn.init.uniform_(parameter, 0.5, 1.5)
@@ -64,14 +76,20 @@ LINEAR = {
     "rank-1 stacked": (lambda: _rank_one(member_dim=-2), (1, 4), _plain),
     "one member": (_rank_one, (4,), _with(member=1)),
     "members": (_rank_one, (4,), _by_member),
-    "stack": (lambda: linstack.stack([_mlp() for _ in range(MEMBERS)]), (1, 4), _plain),
+    "stack": (_stack, (1, 4), _plain),
     "wrapper": (lambda: linstack.BatchEnsemble(_mlp(), MEMBERS, True, True), (4,), _plain),
 }
-FORMS = LINEAR | {
+CHAINS = {
+    "layer norm": (lambda: _drawn(linstack.StackedLayerNorm(MEMBERS, 4)), (3, 4), _plain),
+    "fused": (_fused(_mlp), (4,), _plain),
+    "fused stack": (_fused(_stack), (1, 4), _plain),
+    "fused rank-1": (_fused(lambda: _rank_one_mlp(member_dim=-2)), (3, 4), _plain),
+}
+ON_THE_KERNEL = LINEAR | CHAINS
+FORMS = ON_THE_KERNEL | {
     "conv1d": (lambda: linstack.BatchConv1d(2, 4, 3, MEMBERS), (2, 5), _plain),
     "conv2d": (lambda: linstack.BatchConv2d(2, 4, 3, MEMBERS, padding=1), (2, 3, 3), _by_member),
     "transposed": (lambda: linstack.BatchConvTranspose2d(2, 4, 2, MEMBERS), (2, 2, 2), _plain),
-    "layer norm": (lambda: _drawn(linstack.StackedLayerNorm(MEMBERS, 4)), (3, 4), _plain),
     "batch norm": (lambda: _drawn(linstack.StackedBatchNorm1d(MEMBERS, 4)), (4, 3, 4), _plain),
 }
 

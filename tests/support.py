@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
+from linstack._backends.cpu_chain import ChainPlan
 from linstack._backends.kernel_plan import KernelPlan
 
 ROOT = Path(__file__).parent.parent
@@ -209,6 +210,14 @@ def plans_behind(y):
     return [node.plan for node in seen if hasattr(node, "plan")]
 
 
+def chains_behind(y):
+    """The kinds of the steps of each chain in the autograd graph of `y`."""
+    plans = [plan for plan in plans_behind(y) if isinstance(plan, ChainPlan)]
+    return sorted([step.kind for step in plan.chain.steps] for plan in plans)
+
+
 def ran_on_a_kernel(y, folds=False):
     plans = [plan for plan in plans_behind(y) if isinstance(plan, KernelPlan)]
-    return any(plan.spec.epilogue.fold or not folds for plan in plans)
+    if folds:
+        return any(plan.spec.epilogue.fold for plan in plans)
+    return bool(plans or chains_behind(y))

@@ -13,14 +13,14 @@ from torch.utils.checkpoint import checkpoint
 import linstack
 from linstack.functional import stacked_linear
 
-from .forms import FORMS, LINEAR, Form
+from .forms import FORMS, ON_THE_KERNEL, Form
 from .support import peak_bytes, results, stacked_loop
 
 # Inductor's own front end, without the seconds that its C++ compiler takes.
 traced = functools.partial(torch.compile, fullgraph=True, backend="aot_eager_decomp_partition")
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
 _ALIKE = {"conv1d", "transposed", "one member", "sum", "rank-1 sequences"}  # to other forms
-OPERATORS = ["stacks", "routed", "logsumexp", "routed logsumexp", "rank-1"]
+OPERATORS = ["stacks", "routed", "logsumexp", "routed logsumexp", "rank-1", "fused stack"]
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_the_same_kernels_give_the_same_results(form, dynamic, kernel_calls):
         close(ours, eager)
         if rows:
             assert our_calls == eager_calls
-            assert bool(our_calls) == (form.name in LINEAR)
+            assert bool(our_calls) == (form.name in ON_THE_KERNEL)
             assert ours[0].stride() == eager[0].stride() or rows == 1
 
 
@@ -70,7 +70,7 @@ def test_inductor_with_one_graph_for_every_batch(device, kernel_calls):
                 found.append(([*ys, *gradients], sorted(_names(kernel_calls))))
         close(found[0][0], found[1][0])
         assert found[0][1] == found[1][1]
-        assert len(set(found[0][1])) == 4 or device != "cpu"
+        assert len(set(found[0][1])) == 6 or device != "cpu"
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -135,7 +135,7 @@ def test_opcheck():
     checked = {operator.name() for operator, _ in entries + recorder.calls}
     # `refuse` always raises, so it has no result to check.
     assert checked == {f"linstack::{name}" for name in torch.ops.linstack if name != "refuse"}
-    assert len(checked) == 4
+    assert len(checked) == 7
 
 
 def _leaf(value):

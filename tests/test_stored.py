@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import linstack
 
 from .stored_models import NormalisedCritic
-from .support import ROOT
+from .support import ROOT, chains_behind
 
 FILES = sorted((ROOT / "tests" / "stored").glob("*.pt"))
 # How the layer in each file was built.
@@ -53,6 +53,12 @@ def test_a_stack_with_tensors_of_its_own(are_fitted):
         for whole in (model, stored["module"]):
             members = [member(x[:, 0]) for member in linstack.unstack(whole)]
             assert_close(torch.stack(members, 1), stored["y"])
+
+
+def test_fused_models_keep_their_fast_dropout():
+    for stored in _entries(ROOT / "tests" / "stored" / "fused-0.1.pt"):
+        (chain,) = chains_behind(stored["module"].train()(stored["x"]))
+        assert "seeded dropout" in chain
 
 
 def test_every_public_module_is_stored():

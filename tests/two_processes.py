@@ -158,6 +158,10 @@ AROUND_A_WRAPPER = {
     "FSDP2 by layer": lambda model: _sharded(model, lambda m: [*m.core_model[::3], m]),
     "FSDP2 inside": _around_the_core(_sharded),
 }
+AROUND_A_WRAPPER |= {
+    f"{name}, fused": lambda model, engine=engine: engine(linstack.accelerate(model))
+    for name, engine in AROUND_A_WRAPPER.items()
+}
 
 
 def train_ensemble(model, rows=slice(None)):

@@ -20,6 +20,7 @@
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,          kLanes, kTileColumns, kBlockColumns, product_task, outer_product_task,
+  return {name,           kLanes,        kTileColumns,
+          kBlockColumns,  product_task,  outer_product_task,
           reduction_task, row_steps_task};
 }

@@ -34,7 +34,9 @@ class RowDraws {
 };
 
 // As in torch, a dropped value is multiplied by zero, which keeps a NaN.
-inline float survivors_factor(const Step& step) { return 1.f / static_cast<float>(1 - step.number); }
+inline float survivors_factor(const Step& step) {
+  return 1.f / static_cast<float>(1 - step.number);
+}
 
 // The rows have the numbers `number`, `number + spacing` and so on.
 template <bool kWithFactors>

@@ -12,7 +12,8 @@ struct Area {
 };
 
 // Calls body(first row, count) for four rows at a time, and then for single ones. Four rows share
-// the loads of a parameter and the stores of its gradient, and their sums do not wait for each other.
+// the loads of a parameter and the stores of its gradient, and their sums do not wait for each
+// other.
 template <class Body>
 LINSTACK_INLINE void for_each_quad(Index rows, Body body) {
   Index row = 0;

@@ -6,9 +6,9 @@ The extension has two functions for chains. All their sequences are tuples.
     chain_backward(codes, x, tensors, keeps, kept, dy, dx, gradients)
 
 `codes` has the number of each step's kind, and the step's own number. x, y, dy and dx are
-(rows, groups, C), or (rows, C) for one group. The backward pass repeats the steps between the products, so it needs only the
-products' results. `keeps` has a flag for each product, and `kept` is the memory for those flagged.
-Whatever is None is left out.
+(rows, groups, C), or (rows, C) for one group. The backward pass repeats the steps between the
+products, so it needs only the products' results. `keeps` has a flag for each product, and `kept` is
+the memory for those flagged. Whatever is None is left out.
 """
 
 import itertools

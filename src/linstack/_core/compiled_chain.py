@@ -53,7 +53,8 @@ class _OperatorPlan(ChainPlan):
 
 def _on_a_flat_chain(function: Callable[..., _R], kind: type[ChainPlan]) -> Callable[..., _R]:
     def unflatten(options: str, numbers: Sequence[float], *rest: Any) -> _R:
-        member_dim, groups, x, tensors, *more = (tuple(r) if type(r) is list else r for r in rest)
+        hashable: list[Any] = [tuple(r) if type(r) is list else r for r in rest]
+        member_dim, groups, x, tensors, *more = hashable
         chain = Chain(_steps(options, tuple(numbers)), member_dim, groups)
         return function(kind(chain, x, tensors), x, tensors, *more)
 

@@ -14,9 +14,9 @@ _LARGEST_PLAIN_WEIGHT = 1 << 19
 
 
 class Fit(NamedTuple):
-    """The first `count` layers run as `chain`, or one by one if that is None."""
+    """The first `length` layers run as `chain`, or one by one if that is None."""
 
-    count: int
+    length: int
     chain: Chain | None
 
 
@@ -59,7 +59,7 @@ class _Run:
             if tensor is not None and not (tensor.dim() and self._is_like_x(tensor)):
                 return False
             if step.members is not None:
-                groups = step.members.count if tensor is None else tensor.shape[0]
+                groups = step.members.groups if tensor is None else tensor.shape[0]
                 if not (groups and self._joins(step.members, groups, is_first)):
                     return False
             if not self._takes_step(step, tensor, has_members):
@@ -88,7 +88,9 @@ class _Run:
     def _takes_step(self, step: Step, tensor: Tensor | None, has_members: bool) -> bool:
         shape = () if tensor is None else tensor.shape[0 if step.members is None else 1 :]
         if step.kind in PRODUCTS:
-            if len(shape) != 2 or not surely(shape[1 if step.kind == "product" else 0] == self.width):
+            if len(shape) != 2 or not surely(
+                shape[1 if step.kind == "product" else 0] == self.width
+            ):
                 return False
             self.width, self.in_a_row, self.knows_layout = outputs_of(step, shape), 0, True
             return self.width > 0 and (has_members or shape[0] * shape[1] <= _LARGEST_PLAIN_WEIGHT)

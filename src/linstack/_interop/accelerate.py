@@ -106,7 +106,9 @@ def _warn_of_other_dropouts(root: nn.Module, children: list[nn.Module]) -> None:
     missed = [
         label(name, module)
         for name, module in root.named_modules()
-        if isinstance(module, nn.Dropout) and module.p and not (module in reached and is_known(module))
+        if isinstance(module, nn.Dropout)
+        and module.p
+        and not (module in reached and is_known(module))
     ]
     if missed:
         more = f" and {len(missed) - 3} more" if len(missed) > 3 else ""

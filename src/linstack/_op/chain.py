@@ -40,7 +40,7 @@ class Members(NamedTuple):
     dim: int
     broadcasts: bool = False  # Whether (..., 1, I) gives all members the same input.
     rank: int | None = None  # The number of dimensions that x must have, if the layer insists.
-    count: int | None = None  # For a step without a tensor to tell it.
+    groups: int | None = None  # Their number, for a step without a tensor to tell it.
 
 
 class Step(NamedTuple):

@@ -69,15 +69,16 @@ def any_global_hook() -> bool:
 def bare_state(module: nn.Module) -> dict[str, Any] | None:
     """The module's `__dict__`, if a call runs its class's `forward` and no hook of its own."""
     state = module.__dict__
+    # Dynamo notices a later change only of what is read as an attribute.
     if (
-        state["_forward_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module.forward is state.get("forward")
         or state.get("_compiled_call_impl") is not None
     ):
         return None
-    hooks = state["_forward_pre_hooks"]
+    hooks = module._forward_pre_hooks
     return state if not hooks or (len(hooks) == 1 and _MARKER_KEY in hooks) else None
 
 

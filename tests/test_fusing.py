@@ -1,0 +1,308 @@
+"""`accelerate` finds runs of layers, and the model stays the user's to change."""
+
+import copy
+import io
+import pickle
+import warnings
+
+import pytest
+import tabm
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.testing import assert_close
+
+import linstack
+from benchmarks.peers import original_batch_linear, original_stacked
+from linstack import accelerate
+from linstack._interop import sequences
+
+from .support import chains_behind, peak_bytes
+from .test_chains import assert_matches_its_layers
+
+
+def _mlp():
+    hidden = nn.Linear(4, 20), nn.Dropout(0.2), nn.LayerNorm(20), nn.LeakyReLU()
+    return nn.Sequential(*hidden, nn.Linear(20, 6), nn.Tanh(), nn.Dropout(0.3), nn.Linear(6, 2))
+
+
+def _nested():
+    return nn.Sequential(_mlp()[:3], nn.Identity(), nn.Sequential(_mlp()[3:]))
+
+
+def _tabm(arch_type, **options):
+    sizes = {"n_num_features": 4, "d_out": 2, "d_block": 20, "k": 3} | options
+    return tabm.TabM.make(arch_type=arch_type, **sizes)
+
+
+def _of(layer):
+    return nn.Sequential(layer(4, 20), nn.GELU(), layer(20, 2))
+
+
+MODELS = {
+    "plain": (_mlp, (9, 4)),
+    "sequences": (_mlp, (3, 2, 5, 4)),
+    "one row": (_mlp, (4,)),
+    "nested": (_nested, (9, 4)),
+    "stack": (lambda: linstack.stack([_mlp() for _ in range(3)]), (9, 1, 4)),
+    "convert": (lambda: linstack.convert(_mlp(), 3), (9, 4)),
+    "wrapper": (lambda: linstack.BatchEnsemble(_mlp(), 3, True, True), (9, 4)),
+    "tabm": (lambda: _tabm("tabm"), (9, 4)),
+    "tabm-mini": (lambda: _tabm("tabm-mini"), (9, 4)),
+    "tabm-packed": (lambda: _tabm("tabm-packed"), (9, 4)),
+    "scvi-tools": (lambda: _of(lambda *sizes: original_stacked()(3, *sizes)), (9, 3, 4)),
+    "torch-uncertainty": (lambda: _of(lambda *sizes: original_batch_linear()(*sizes, 3)), (9, 4)),
+}
+models = pytest.mark.parametrize(("build", "x_shape"), MODELS.values(), ids=MODELS)
+
+
+def _seeded(model, x):
+    torch.manual_seed(1)
+    return model(x)
+
+
+@models
+def test_one_chain_with_torchs_masks(build, x_shape):
+    model, x = build(), torch.randn(x_shape, requires_grad=True)
+    fused = accelerate(copy.deepcopy(model))
+    ys = [_seeded(each, x) for each in (fused, model)]
+    gradients = [
+        torch.autograd.grad(y.sin().sum(), [x, *each.parameters()], retain_graph=True)
+        for y, each in zip(ys, (fused, model), strict=True)
+    ]
+    assert_close((ys[0], gradients[0]), (ys[1], gradients[1]), atol=1e-4, rtol=1e-4)
+    (chain,) = chains_behind(ys[0])
+    assert sum("product" in kind for kind in chain) >= 2
+
+
+@models
+def test_the_tree_the_keys_and_copies_stay(build, x_shape):
+    model, x = build(), torch.randn(x_shape)
+    before = dict(model.named_modules()), list(model.state_dict()), repr(model)
+    accelerate(model, fast_dropout=True)
+    assert (dict(model.named_modules()), list(model.state_dict()), repr(model)) == before
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(_seeded(twin, x), _seeded(model, x))
+        assert chains_behind(twin(x)) == chains_behind(model(x)) != []
+
+
+def _doubling(module, *rest):
+    return 2 * rest[-1] if len(rest) == 2 else (2 * rest[0][0],)
+
+
+class _Shifted(nn.Tanh):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+CHANGES = {
+    "hook": lambda m: m[2].register_forward_hook(_doubling),
+    "pre-hook": lambda m: m[4].register_forward_pre_hook(_doubling),
+    "hook on the whole": lambda m: m.register_forward_hook(_doubling),
+    "backward hook": lambda m: m[3].register_full_backward_hook(lambda _, dx, __: (2 * dx[0],)),
+    "backward pre-hook": lambda m: m[3].register_full_backward_pre_hook(lambda _, dy: (-dy[0],)),
+    "replaced": lambda m: m.__setitem__(3, nn.Softplus()),
+    "subclass": lambda m: m.__setitem__(5, _Shifted()),
+    "appended": lambda m: m.append(nn.Mish()),
+    "deleted": lambda m: m.__delitem__(5),
+    "own forward": lambda m: setattr(m[5], "forward", torch.sin),
+    "p": lambda m: setattr(m[1], "p", 0.6),
+    "p of one": lambda m: setattr(m[6], "p", 1),
+    "slope": lambda m: setattr(m[3], "negative_slope", 0.5),
+    "eps": lambda m: setattr(m[2], "eps", 0.5),
+    "eval": lambda m: m.eval(),
+    "one dropout in training": lambda m: m.eval()[6].train(),
+    "no bias": lambda m: setattr(m[4], "bias", None),
+    "new weight": lambda m: setattr(m[4], "weight", nn.Parameter(m[4].weight.flip(-1))),
+    "weight norm": lambda m: parametrizations.weight_norm(
+        m[4]
+    ).parametrizations.weight.original0.data.mul_(2),
+    "pruned": lambda m: prune.l1_unstructured(m[4], "weight", 0.5),
+}
+
+
+def _step(model, x):
+    y = _seeded(model, x)
+    return y, *torch.autograd.grad(y.sin().sum(), x)
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize(
+    ("name", "is_compiled"),
+    [("plain", False), ("stack", False), pytest.param("plain", True, marks=pytest.mark.slow)],
+)
+def test_a_change_is_honoured_at_the_next_call(name, change, is_compiled):
+    build, x_shape = MODELS[name]
+    model, x = build(), torch.randn(x_shape, requires_grad=True)
+    runs = pair = [accelerate(copy.deepcopy(model)), model]
+    if is_compiled:
+        torch.compiler.reset()
+        runs = [torch.compile(lambda x: pair[0](x), backend="aot_eager"), model]
+    # By default Dynamo notices no new hook, on any model.
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+        before = _step(runs[0], x)
+        for each in pair:
+            change(each)
+        ours, theirs = (_step(run, x) for run in runs)
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(ours[1], before[1], atol=1e-4)
+
+
+def test_hooks_on_inner_sequences_on_every_module_and_under_stack():
+    nested, stack = accelerate(_nested()), accelerate(MODELS["stack"][0]())
+    x, seen = torch.randn(5, 1, 4), []
+    nested[2][0].register_forward_hook(lambda module, *_: seen.append(module))
+    stack[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape))
+    assert len(chains_behind(nested(x))) == 2
+    stack(x)
+    assert seen == [nested[2][0], (5, 3, 4)]
+    seen.clear()
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        nested(x)
+    assert set(seen) == set(nested.modules())
+
+
+def test_a_forward_that_is_replaced_in_the_class(monkeypatch):
+    model, x = accelerate(nn.Sequential(nn.Linear(4, 5), nn.ReLU())), torch.randn(3, 4)
+    model(x)
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: -x)
+    assert_close(model(x), -model[0](x))
+
+
+def test_runs_on_both_sides_of_other_modules():
+    others = nn.BatchNorm1d(2), nn.Linear(2, 4), nn.Softplus()
+    model = nn.Sequential(*_mlp(), *others, *_mlp())
+    assert len(chains_behind(assert_matches_its_layers(model, torch.randn(9, 4)))) == 2
+    embedded = accelerate(nn.Sequential(nn.Embedding(5, 4), *_mlp()))
+    assert len(chains_behind(embedded(torch.tensor([[0, 4]])))) == 1
+
+
+@pytest.mark.parametrize("rows", [0, 2, 7])
+def test_rows_that_the_members_do_not_divide(rows):
+    model, x = MODELS["convert"][0](), torch.randn(rows, 4, requires_grad=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert_close(_step(accelerate(copy.deepcopy(model)), x), _step(model, x))
+
+
+@pytest.mark.parametrize("name", ["plain", "stack", "convert", "tabm"])
+@pytest.mark.parametrize(
+    "x", [torch.ones(9, 2, 5), torch.ones(()), torch.ones(9, 1, 4).double(), None], ids=range(4)
+)
+def test_bad_input_gets_the_error_of_the_layers(name, x):
+    model, errors = MODELS[name][0](), []
+    for each in (accelerate(copy.deepcopy(model)), model):
+        with pytest.raises(
+            (RuntimeError, ValueError, TypeError, AttributeError, AssertionError)
+        ) as caught:
+            each(x)
+        errors.append((caught.type, str(caught.value)))
+    assert errors[0] == errors[1]
+
+
+def test_work_in_place_is_as_the_layers_allow():
+    model, x = (
+        accelerate(nn.Sequential(nn.ReLU(True), nn.Linear(4, 4), nn.ReLU())),
+        -torch.ones(2, 4),
+    )
+    model(x)
+    assert not x.any()
+
+    block = nn.Sequential(nn.Tanh(), nn.Linear(4, 4), nn.ReLU(True), nn.Linear(4, 4))
+    x, found = torch.randn(3, 4, requires_grad=True), []
+    for each in (accelerate(copy.deepcopy(block)), block):
+        h = x.clone()
+        h += each(h).relu_()
+        found.append(torch.autograd.grad(h.sin().sum(), x))
+    assert_close(*found)
+
+
+def test_a_weight_that_changes_before_backward_raises():
+    model = accelerate(_mlp())
+    y = model(torch.randn(3, 4))
+    with torch.no_grad():
+        model[4].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_what_it_cannot_fuse_it_says_once():
+    sequences._say_once.cache_clear()
+    model, x = _mlp().double(), torch.randn(3, 4).double()
+    fused = accelerate(copy.deepcopy(model), fast_dropout=True)
+    with pytest.warns(UserWarning, match=r"one by one.*got torch\.float64 on cpu") as said:
+        ys = [_seeded(fused, x) for _ in range(2)]
+    assert len(said) == 1
+    assert torch.equal(ys[0], _seeded(model, x))
+
+
+@models
+def test_under_autocast_the_layers_run_as_before(build, x_shape):
+    model, x = build(), torch.randn(x_shape)
+    with torch.autocast("cpu"):
+        assert torch.equal(_seeded(accelerate(copy.deepcopy(model)), x), _seeded(model, x))
+
+
+def test_script_and_fx_see_the_layers():
+    model, x = accelerate(_nested()).eval(), torch.randn(3, 4)
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.script(model), file)
+    for plain in (torch.jit.load(io.BytesIO(file.getvalue())), torch.fx.symbolic_trace(model)):
+        assert_close(plain(x), model(x))
+
+
+@models
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.as_tensor results", "ignore::torch.jit.TracerWarning")
+def test_compiled_it_stays_fused_and_exported_it_is_plain(build, x_shape, kernel_calls):
+    torch.compiler.reset()
+    model, x = accelerate(build(), fast_dropout=True), torch.randn(x_shape, requires_grad=True)
+    expected = _step(model, x)
+    kernel_calls.clear()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(_step(compiled, x), expected, atol=1e-4, rtol=1e-4)
+    assert [call.name for call in kernel_calls if not call.spec] == [
+        "chain forward",
+        "chain backward",
+    ]
+    expected = model.eval()(x)
+    kernel_calls.clear()
+    assert_close(torch.export.export(model, (x,)).module()(x), expected)
+    assert not kernel_calls
+
+
+@pytest.mark.parametrize("name", ["stack", "convert"])
+def test_the_member_verbs(name):
+    build, x_shape = MODELS[name]
+    model, x, row = build().eval(), torch.randn(x_shape), torch.randn(5, 4)
+    fused = accelerate(copy.deepcopy(model))
+    assert [type(member) for member in linstack.unstack(fused)] == [nn.Sequential] * 3
+    for use in (
+        lambda m: linstack.unstack(m)[1](row),
+        lambda m: linstack.member_view(m, 2)(row[:, None]),
+        lambda m: linstack.select_members(m, [2, 1, 0])(x),
+    ):
+        assert_close(use(fused), use(model))
+    optimizer = torch.optim.SGD(fused.parameters(), 0.1)
+    linstack.freeze(fused, optimizer, members=[1])
+    before = copy.deepcopy(linstack.unstack(fused))
+    fused(x).sum().backward()
+    optimizer.step()
+    assert not torch.equal(linstack.unstack(fused)[0][0].bias, before[0][0].bias)
+    assert torch.equal(linstack.unstack(fused)[1][0].bias, before[1][0].bias)
+
+
+def test_accelerated_models_can_be_stacked_and_converted():
+    plain, x = [_mlp().eval() for _ in range(3)], torch.randn(6, 4)
+    fused = [accelerate(copy.deepcopy(model)) for model in plain]
+    y = linstack.stack(fused, example_inputs=x)(x[:, None])
+    assert_close(y, torch.stack([model(x) for model in plain], 1))
+    assert len(chains_behind(y)) == 1
+    assert len(chains_behind(linstack.BatchEnsemble(fused[0], 3, True, True)(x))) == 1
+
+
+def test_a_tabm_step_keeps_less_than_half_the_memory():
+    model, x = _tabm("tabm", k=32, d_block=128), torch.randn(128, 4)
+    fused = accelerate(copy.deepcopy(model), fast_dropout=True)
+    ours, plain = (peak_bytes(lambda m=m: m(x).sum().backward(), "cpu") for m in (fused, model))
+    assert ours < 0.45 * plain
