@@ -80,7 +80,7 @@ LINSTACK_INLINE Curve activation(Vector x, [[maybe_unused]] float option) {
 template <Kind kKind, bool kWithSlopes>
 __attribute__((noinline)) void activate(Area area, Strip y, Strip slopes, Strip x, float option) {
   for (Index row = 0; row < area.rows; ++row) {
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<1>(row, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Curve curve = activation<kKind>(part.get(x[row] + at), option);
       part.put(y[row] + at, curve.value);
       if constexpr (kWithSlopes) store(slopes[row] + at, curve.slope);

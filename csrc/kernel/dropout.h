@@ -47,7 +47,7 @@ __attribute__((noinline)) void drop_by_seed(Area area, Strip y, Strip factors, S
   const std::uint64_t key = step.key;
   for (Index row = 0; row < area.rows; ++row) {
     RowDraws draws(key, number + row * spacing);
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<1>(row, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector kept = draws.next() >= threshold ? factor : Vector{};
       part.put(y[row] + at, part.get(x[row] + at) * kept);
       if constexpr (kWithFactors) store(factors[row] + at, kept);

@@ -52,8 +52,9 @@ class RowStepsTask {
       for (row_ = block.rows.begin; row_ < block.rows.end;) {
         const Index end = std::min(row_ + kRowsInAFloat, block.rows.end);
         if constexpr (kBackward) clear_sums();
-        for (; row_ < end; row_ += area_.rows) {
-          area_ = {std::min(height_, end - row_), job_.width};
+        for (; row_ < end; row_ += rows_) {
+          rows_ = std::min(height_, end - row_);
+          list_upcoming();
           if (job_.x.data) forward();
           if constexpr (kBackward) backward();
         }
@@ -85,17 +86,35 @@ class RowStepsTask {
             rows.row_stride};
   }
 
+  // The strips outside the scratch that will be touched next, the most urgent one last.
+  void list_upcoming() {
+    upcoming_count_ = 0;
+    const auto add = [&](const Rows& rows) {
+      if (rows.data) upcoming_[upcoming_count_++] = strip_of(rows);
+    };
+    const Block& block = job_.block;
+    const bool ends_group = row_ + rows_ == block.rows.end && group_ + 1 < block.groups.end;
+    if constexpr (kBackward) add(job_.dx), add(job_.y);
+    add(ends_group ? from(job_.x, 1, block.rows.begin - row_) : from(job_.x, 0, rows_));
+    add(kBackward ? job_.dy : job_.y);
+  }
+
+  // For one loop, which fetches one of the upcoming strips.
+  Area area() {
+    return {rows_, job_.width, upcoming_count_ ? upcoming_[--upcoming_count_] : own(0)};
+  }
+
   // The strip where it lies, or else a contiguous copy in `copy`.
   Strip readable(const Rows& rows, Strip copy) const {
     const Strip strip = strip_of(rows);
     if (rows.column_stride == 1 || job_.width == 1) return strip;
-    for (Index row = 0; row < area_.rows; ++row)
+    for (Index row = 0; row < rows_; ++row)
       contiguous(strip[row], rows.column_stride, job_.width, nullptr, copy[row]);
     return copy;
   }
 
-  void multiply(Strip out, Strip in, Strip factors) const {
-    combine(area_, out, in, factors, [&](Vector a, Vector b) LINSTACK_ALWAYS { return a * b; });
+  void multiply(Strip out, Strip in, Strip factors) {
+    combine(area(), out, in, factors, [&](Vector a, Vector b) LINSTACK_ALWAYS { return a * b; });
   }
 
   void forward() {
@@ -115,34 +134,34 @@ class RowStepsTask {
     const float option = static_cast<float>(step.number);
     switch (sweep.kind) {
       case Kind::kNorm:
-        find_moments(area_, scratch_.moments[at], in, option);
-        if (is_result_read) norm_forward(area_, out, in, scratch_.moments[at], affine_of(sweep));
+        find_moments(area(), scratch_.moments[at], in, option);
+        if (is_result_read) norm_forward(area(), out, in, scratch_.moments[at], affine_of(sweep));
         return;
       case Kind::kMaskedDropout:
-        factors_from_mask(area_, slopes, step, row_, group_);
+        factors_from_mask(area(), slopes, step, row_, group_);
         return multiply(out, in, slopes);
       case Kind::kSeededDropout:
-        return drop_by_seed<kBackward>(area_, out, slopes, in, step,
+        return drop_by_seed<kBackward>(area(), out, slopes, in, step,
                                        row_ * job_.all_groups + group_, job_.all_groups);
       case Kind::kRelu:
-        return combine(area_, out, in, in,
+        return combine(area(), out, in, in,
                        [&](Vector x, Vector) LINSTACK_ALWAYS { return x < 0.f ? Vector{} : x; });
       case Kind::kLeakyRelu:
-        return activate<Kind::kLeakyRelu, kBackward>(area_, out, slopes, in, option);
+        return activate<Kind::kLeakyRelu, kBackward>(area(), out, slopes, in, option);
       case Kind::kElu:
-        return activate<Kind::kElu, kBackward>(area_, out, slopes, in, option);
+        return activate<Kind::kElu, kBackward>(area(), out, slopes, in, option);
       case Kind::kGelu:
-        return activate<Kind::kGelu, kBackward>(area_, out, slopes, in, option);
+        return activate<Kind::kGelu, kBackward>(area(), out, slopes, in, option);
       case Kind::kTanhGelu:
-        return activate<Kind::kTanhGelu, kBackward>(area_, out, slopes, in, option);
+        return activate<Kind::kTanhGelu, kBackward>(area(), out, slopes, in, option);
       case Kind::kSilu:
-        return activate<Kind::kSilu, kBackward>(area_, out, slopes, in, option);
+        return activate<Kind::kSilu, kBackward>(area(), out, slopes, in, option);
       case Kind::kMish:
-        return activate<Kind::kMish, kBackward>(area_, out, slopes, in, option);
+        return activate<Kind::kMish, kBackward>(area(), out, slopes, in, option);
       case Kind::kTanh:
-        return activate<Kind::kTanh, kBackward>(area_, out, slopes, in, option);
+        return activate<Kind::kTanh, kBackward>(area(), out, slopes, in, option);
       default:
-        if (is_result_read) affine_forward(area_, out, in, affine_of(sweep));
+        if (is_result_read) affine_forward(area(), out, in, affine_of(sweep));
     }
   }
 
@@ -151,16 +170,16 @@ class RowStepsTask {
     for (int at = count_ - 1; at >= 0; --at) {
       const Sweep& sweep = sweeps_[at];
       if (sweep.kind == Kind::kShift) {
-        if (sums_of(sweep.shift)) affine_backward<false>(area_, {}, gradient, {}, affine_of(sweep));
+        if (sums_of(sweep.shift)) affine_backward<false>(area(), {}, gradient, {}, affine_of(sweep));
         continue;
       }
       const Strip out = at == first_changer_ && job_.dx.data ? strip_of(job_.dx) : own(1);
       if (sweep.kind == Kind::kScale) {
-        affine_backward<true>(area_, out, gradient, inputs_[at], affine_of(sweep));
+        affine_backward<true>(area(), out, gradient, inputs_[at], affine_of(sweep));
       } else if (sweep.kind == Kind::kNorm) {
-        norm_backward(area_, out, gradient, inputs_[at], scratch_.moments[at], affine_of(sweep));
+        norm_backward(area(), out, gradient, inputs_[at], scratch_.moments[at], affine_of(sweep));
       } else if (sweep.kind == Kind::kRelu) {
-        combine(area_, out, gradient, inputs_[at],
+        combine(area(), out, gradient, inputs_[at],
                 [&](Vector dy, Vector x) LINSTACK_ALWAYS { return x <= 0.f ? Vector{} : dy; });
       } else {
         multiply(out, gradient, slopes_of(at));
@@ -168,7 +187,7 @@ class RowStepsTask {
       gradient = out;
     }
     if (job_.dx.data && gradient.data != strip_of(job_.dx).data)
-      affine_forward(area_, strip_of(job_.dx), gradient, {});
+      affine_forward(area(), strip_of(job_.dx), gradient, {});
   }
 
   void clear_sums() const {
@@ -189,8 +208,9 @@ class RowStepsTask {
   Sweep sweeps_[kMostRowSteps];
   int count_ = 0;
   int first_changer_ = 0;  // The first sweep that changes the gradient. It writes dx.
-  Index group_ = 0, row_ = 0;
-  Area area_{};
+  Index group_ = 0, row_ = 0, rows_ = 0;  // The current strip.
+  Strip upcoming_[4];
+  int upcoming_count_ = 0;
   Strip inputs_[kMostRowSteps];
 };
 

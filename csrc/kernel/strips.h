@@ -9,6 +9,23 @@ struct Strip {
 
 struct Area {
   Index rows, width;
+  // A later loop will touch this strip. Fetching it meanwhile hides the wait for memory.
+  Strip soon;
+
+  // Calls body(at, part) along `Rows` rows from `first` on.
+  template <int Rows, class Body>
+  LINSTACK_INLINE void along(Index first, Body body) const {
+    const float* next = soon[first];
+    const Index stride = soon.stride;
+    for_each_vector(width, [&](Index at, auto part) LINSTACK_ALWAYS {
+      // Where a line holds several vectors, the rows take turns.
+      constexpr int kTurns = std::min<int>(kLine / kLanes, Rows);
+      const float* own = next + at / kLanes % kTurns * stride + at;
+      LINSTACK_UNROLL
+      for (int row = 0; row < Rows; row += kTurns) __builtin_prefetch(own + row * stride, 0, 2);
+      body(at, part);
+    });
+  }
 };
 
 // Calls body(first row, count) for four rows at a time, and then for single ones. Four rows share
@@ -31,7 +48,7 @@ LINSTACK_INLINE Quad sum_each(const Vector (&sums)[Rows]) {
 template <class Formula>
 __attribute__((noinline)) void combine(Area area, Strip out, Strip a, Strip b, Formula formula) {
   for_each_quad(area.rows, [&](Index first, auto count) LINSTACK_ALWAYS {
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<decltype(count)::value>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       LINSTACK_UNROLL
       for (int row = 0; row < decltype(count)::value; ++row)
         part.put(out[first + row] + at,
@@ -61,7 +78,7 @@ struct Affine {
 
 __attribute__((noinline)) void affine_forward(Area area, Strip y, Strip x, Affine affine) {
   for_each_quad(area.rows, [&](Index first, auto count) LINSTACK_ALWAYS {
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<decltype(count)::value>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector scale = affine.scale_at(at, part), shift = affine.shift_at(at, part);
       LINSTACK_UNROLL
       for (int row = 0; row < decltype(count)::value; ++row)
@@ -75,7 +92,7 @@ template <bool kWrites>
 __attribute__((noinline)) void affine_backward(Area area, Strip dx, Strip dy, Strip x,
                                                Affine affine) {
   for_each_quad(area.rows, [&](Index first, auto count) LINSTACK_ALWAYS {
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<decltype(count)::value>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector scale = affine.scale_at(at, part);
       Vector for_scale{}, for_shift{};
       LINSTACK_UNROLL
@@ -107,7 +124,7 @@ __attribute__((noinline)) void find_moments(Area area, Moments* moments, Strip x
       for (int row = 0; row < kRows; ++row) sums[row] += part.get(x[first + row] + at);
     });
     const Quad means = sum_each(sums) / width;
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<kRows>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       LINSTACK_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const Vector centred = part.only(part.get(x[first + row] + at) - means[row]);
@@ -141,7 +158,7 @@ __attribute__((noinline)) void norm_forward(Area area, Strip y, Strip x, const M
   for_each_quad(area.rows, [&](Index first, auto count) LINSTACK_ALWAYS {
     constexpr int kRows = decltype(count)::value;
     const Normaliser<kRows> normed(moments + first);
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<kRows>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector scale = affine.scale_at(at, part), shift = affine.shift_at(at, part);
       LINSTACK_UNROLL
       for (int row = 0; row < kRows; ++row)
@@ -158,7 +175,7 @@ __attribute__((noinline)) void norm_backward(Area area, Strip dx, Strip dy, Stri
     constexpr int kRows = decltype(count)::value;
     const Normaliser<kRows> normed(moments + first);
     Vector sums[kRows] = {}, products[kRows] = {};
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    Area{area.rows, area.width, dx}.along<kRows>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector scale = affine.scale_at(at, part);
       Vector for_scale{}, for_shift{};
       LINSTACK_UNROLL
@@ -171,7 +188,7 @@ __attribute__((noinline)) void norm_backward(Area area, Strip dx, Strip dy, Stri
       affine.add(at, for_scale, for_shift);
     });
     const Quad means = sum_each(sums) / width, alignments = sum_each(products) / width;
-    for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    area.along<kRows>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector scale = affine.scale_at(at, part);
       LINSTACK_UNROLL
       for (int row = 0; row < kRows; ++row) {
