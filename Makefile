@@ -11,7 +11,8 @@ TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi pretrain
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi everything-installed quick test test-drvi test-pretrained test-large test-oldest \
-	sanitize sanitize-quick lint dist cross demo demo-drvi bench bench-quick bench-models gpu
+	sanitize sanitize-quick lint dist cross demo demo-drvi bench bench-quick bench-steps \
+	bench-models gpu
 
 setup: $(VENV)/.linstack
 
@@ -38,6 +39,10 @@ $(VENV)/.scvi: $(VENV)/.tools
 
 $(VENV)/.transformers: $(VENV)/.tools
 	$(PIP) 'transformers>=5,<6'
+	touch $@
+
+$(VENV)/.jax: $(VENV)/.tools
+	$(PIP) 'jax==0.10.*'
 	touch $@
 
 scvi: setup $(VENV)/.scvi
@@ -127,8 +132,14 @@ bench: setup
 bench-quick: setup
 	$(BIN)/python -m benchmarks --quick
 
+STEPS := tabm tabm-mini tabm-packed critics-relu critics-droq critics-acting mlp-relu mlp-norm
+bench-steps: setup $(VENV)/.jax
+	$(BIN)/python -m benchmarks $(STEPS) --output results/steps.md
+	$(BIN)/python -m benchmarks $(STEPS) --intel-paths --no-compile --no-memory \
+		--output results/steps-intel-paths.md
+
 bench-models: scvi
-	$(BIN)/python -m benchmarks tabm tabm-packed drvi drvi-per-split --output results/models.md
+	$(BIN)/python -m benchmarks drvi drvi-per-split --output results/models.md
 
 gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

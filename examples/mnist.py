@@ -82,12 +82,12 @@ def stacked(inputs: int, outputs: int) -> linstack.StackedLinearLayer:
 MODELS = {  # name: (model, L2 penalty)
     "single": (lambda: Classifier(nn.Linear), 0),
     "single, L2 5e-4": (lambda: Classifier(nn.Linear), 5e-4),
-    "BatchEnsemble, linstack": (lambda: RankOneClassifier(rank_one), 0),
+    "BatchEnsemble, linstack": (lambda: linstack.accelerate(RankOneClassifier(rank_one)), 0),
     "BatchEnsemble, plain torch": (
         lambda: RankOneClassifier(lambda *sizes: PlainBatchLinear(rank_one(*sizes))),
         0,
     ),
-    "4 stacks, linstack": (lambda: Classifier(stacked), 0),
+    "4 stacks, linstack": (lambda: linstack.accelerate(Classifier(stacked)), 0),
     "4 stacks, plain torch": (lambda: Classifier(lambda *sizes: PlainStacked(stacked(*sizes))), 0),
 }
 

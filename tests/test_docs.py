@@ -63,6 +63,15 @@ def test_the_demo_learns(tmp_path):
 
 
 @pytest.mark.slow
+def test_tabm_reaches_the_same_score():
+    output = run_python("examples/tabular.py", "--epochs", 5)
+    plain, fused, fast = (float(number) for number in re.findall(r"RMSE ([\d.]+)", output))
+    assert plain < 3.5
+    assert fused == pytest.approx(plain, abs=0.01)
+    assert fast == pytest.approx(plain, rel=0.05)
+
+
+@pytest.mark.slow
 def test_lifelong_learning_forgets_nothing():
     output = run_python("examples/lifelong.py", "--tasks", 2, "--epochs", 3)
     assert output.endswith("earlier task: 0.0\n")
@@ -83,6 +92,7 @@ def test_the_best_of_many():
     [
         (["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32"),
         (["routed-skewed", "ensembles", "conv1d"], "8,2,3,16,32"),
+        (["tabm", "critics-droq", "critics-acting", "mlp-norm"], "8,3,16,32"),
     ],
 )
 def test_the_benchmark_reports_each_table(tmp_path, tables, shape):

@@ -170,7 +170,8 @@ class RowStepsTask {
     for (int at = count_ - 1; at >= 0; --at) {
       const Sweep& sweep = sweeps_[at];
       if (sweep.kind == Kind::kShift) {
-        if (sums_of(sweep.shift)) affine_backward<false>(area(), {}, gradient, {}, affine_of(sweep));
+        if (sums_of(sweep.shift))
+          affine_backward<false>(area(), {}, gradient, {}, affine_of(sweep));
         continue;
       }
       const Strip out = at == first_changer_ && job_.dx.data ? strip_of(job_.dx) : own(1);

@@ -1,8 +1,5 @@
 """Runs layers as one chain on the CPU kernel, where that is possible and pays."""
 
-import functools
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -11,7 +8,7 @@ from .._backends.cpu_chain import ChainPlan, run_with_autograd
 from .._op.chain import Layer, Tensors
 from .._torch.calls import any_autocast_enabled, mode_of, surely
 from . import compiled_chain
-from .fusing import fit
+from .fusing import fit, memo_under
 from .selection import forced
 
 
@@ -26,17 +23,6 @@ def obstacle(x: Tensor) -> str | None:
     if x.is_nested or x.layout is not torch.strided:
         return "it does not fuse nested or sparse tensors"
     return cpu.absence()
-
-
-@dataclass
-class _Memo:
-    """What `fit` said of the first of some like calls."""
-
-    count: int = 0
-    plan: ChainPlan | None = None
-
-
-_memo_under = functools.lru_cache(maxsize=1024)(lambda key: _Memo())
 
 
 def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[int, Tensor | None]:
@@ -54,21 +40,21 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
         return count, compiled_chain.run(chain, x, tensors[: len(chain.steps)])
 
     kinds = [t is None or (t.shape, t.dtype, t.is_cpu) for t in tensors]
-    memo = _memo_under((layers, x.shape, x.is_contiguous(), *kinds))
-    if not memo.count:
+    memo = memo_under((layers, x.shape, x.is_contiguous(), *kinds))
+    if not memo.length:
         count, chain = fit(layers, x, tensors) if x.dim() and x.numel() else (1, None)
         if chain is not None:
             memo.plan = ChainPlan(chain, x, tensors[: len(chain.steps)])
-        memo.count = count
+        memo.length = count
     plan = memo.plan
     if plan is None:
-        return memo.count, None
+        return memo.length, None
     tensors = tensors[: len(plan.chain.steps)]
     if plan.has_dropout:
         tensors = plan.with_noise(x, tensors)
     if not torch.is_grad_enabled():
-        return memo.count, plan.infer(x, tensors)
+        return memo.length, plan.infer(x, tensors)
     if not plan.torch_keeps_input(tensors):
         # The separate layers would allow `x += layers(x)`, so the backward pass needs its own x.
         x = x.clone() if any(t is not None and t.requires_grad for t in (x, *tensors)) else x
-    return memo.count, run_with_autograd(plan, x, *tensors)
+    return memo.length, run_with_autograd(plan, x, *tensors)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._backends.cpu_chain import ChainPlan, Results, run_with_autograd
 from .._op.chain import Chain, Members, Step, Tensors
 from .._torch import operators
+from .fusing import memo_under
 
 _R = TypeVar("_R")
 # A schema has no named tuples. The options are the `repr` of each step's kind and member dim.
@@ -24,12 +25,25 @@ def _flattened(chain: Chain) -> tuple[object, ...]:
     return repr(options), [step.number for step in chain.steps], chain.member_dim, chain.groups
 
 
-@functools.lru_cache(maxsize=1024)
-def _steps(options: str, numbers: tuple[float, ...]) -> tuple[Step, ...]:
-    return tuple(
-        Step(kind, number, None if dim is None else Members(dim))
-        for (kind, dim), number in zip(ast.literal_eval(options), numbers, strict=True)
+def _plan(
+    kind: type[ChainPlan], flat_chain: Sequence[Any], x: Tensor, tensors: Tensors
+) -> ChainPlan:
+    options, numbers, member_dim, groups = flat_chain
+    steps = tuple(
+        Step(step_kind, number, None if dim is None else Members(dim))
+        for (step_kind, dim), number in zip(ast.literal_eval(options), numbers, strict=True)
     )
+    return kind(Chain(steps, member_dim, groups), x, tensors)
+
+
+def _cached_plan(flat_chain: Sequence[Any], x: Tensor, tensors: Tensors) -> ChainPlan:
+    """For real tensors. Symbolic sizes cannot be a key."""
+    options, numbers, member_dim, groups = flat_chain
+    shapes = [t is None or t.shape for t in tensors]
+    memo = memo_under((options, member_dim, groups, x.shape, *numbers, *shapes))
+    if memo.plan is None:
+        memo.plan = _plan(ChainPlan, flat_chain, x, tensors)
+    return memo.plan
 
 
 def run(chain: Chain, x: Tensor, tensors: Tensors) -> Tensor:
@@ -51,12 +65,13 @@ class _OperatorPlan(ChainPlan):
         return tuple(next(found) if need else None for need in needed)
 
 
-def _on_a_flat_chain(function: Callable[..., _R], kind: type[ChainPlan]) -> Callable[..., _R]:
-    def unflatten(options: str, numbers: Sequence[float], *rest: Any) -> _R:
-        hashable: list[Any] = [tuple(r) if type(r) is list else r for r in rest]
-        member_dim, groups, x, tensors, *more = hashable
-        chain = Chain(_steps(options, tuple(numbers)), member_dim, groups)
-        return function(kind(chain, x, tensors), x, tensors, *more)
+def _on_a_flat_chain(
+    function: Callable[..., _R], plan_for: Callable[..., ChainPlan]
+) -> Callable[..., _R]:
+    def unflatten(*arguments: Any) -> _R:
+        rest: list[Any] = [tuple(a) if type(a) is list else a for a in arguments[4:]]
+        x, tensors, *more = rest
+        return function(plan_for(arguments[:4], x, tensors), x, tensors, *more)
 
     return unflatten
 
@@ -83,19 +98,20 @@ def _empty_gradients(plan: ChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -
     return [t for t in plan.empty_gradients(x, needed=rest[-1]) if t is not None]
 
 
+_traced_plan = functools.partial(_plan, _OperatorPlan)
 _CALL = f"{_FLAT_CHAIN}, Tensor x, Tensor?[] tensors"
 _chain = operators.composite(
-    "chain", f"({_CALL}) -> Tensor", _on_a_flat_chain(_lowered, _OperatorPlan)
+    "chain", f"({_CALL}) -> Tensor", _on_a_flat_chain(_lowered, _traced_plan)
 )
 _chain_forward = operators.opaque(
     "chain_forward",
     f"({_CALL}, bool[] needed) -> (Tensor, Tensor)",
-    run=_on_a_flat_chain(ChainPlan.forward, ChainPlan),
-    allocate=_on_a_flat_chain(_empty_results, ChainPlan),
+    run=_on_a_flat_chain(ChainPlan.forward, _cached_plan),
+    allocate=_on_a_flat_chain(_empty_results, _traced_plan),
 )
 _chain_backward = operators.opaque(
     "chain_backward",
     f"({_CALL}, Tensor kept, Tensor dy, bool[] needed) -> Tensor[]",
-    run=_on_a_flat_chain(_gradients, ChainPlan),
-    allocate=_on_a_flat_chain(_empty_gradients, ChainPlan),
+    run=_on_a_flat_chain(_gradients, _cached_plan),
+    allocate=_on_a_flat_chain(_empty_gradients, _traced_plan),
 )

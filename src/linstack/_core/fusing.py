@@ -1,11 +1,13 @@
 """Decides how many of some layers one chain takes, for a given input."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .._backends.cpu_chain import MOST_STEPS_IN_A_ROW, WIDEST_ROW
+from .._backends.cpu_chain import MOST_STEPS_IN_A_ROW, WIDEST_ROW, ChainPlan
 from .._op.chain import PRODUCTS, Chain, Layer, Members, Step, Tensors, outputs_of
 from .._torch.calls import surely
 
@@ -20,10 +22,21 @@ class Fit(NamedTuple):
     chain: Chain | None
 
 
+@dataclass
+class Memo:
+    """What the first of some like calls found out."""
+
+    length: int = 0
+    plan: ChainPlan | None = None
+
+
+memo_under = functools.lru_cache(maxsize=1024)(lambda key: Memo())
+
+
 def fit(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
     """The longest chain, if it is faster than its layers."""
     count, chain = longest_chain(layers, x, tensors)
-    return Fit(count, chain if chain is not None and _pays(layers[:count], x, tensors) else None)
+    return Fit(count, chain if chain is not None and _pays(layers[:count]) else None)
 
 
 def longest_chain(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
@@ -105,7 +118,7 @@ class _Run:
         return self.in_a_row <= MOST_STEPS_IN_A_ROW and surely(self.width <= WIDEST_ROW)
 
 
-def _pays(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> bool:
+def _pays(layers: Sequence[Layer]) -> bool:
     steps = [step for layer in layers for step in layer]
     return len([layer for layer in layers if layer]) > 1 or any(
         step.kind in ("norm", "seeded dropout") for step in steps
