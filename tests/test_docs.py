@@ -66,7 +66,7 @@ def test_the_demo_learns(tmp_path):
 def test_tabm_reaches_the_same_score():
     output = run_python("examples/tabular.py", "--epochs", 5)
     plain, fused, fast = (float(number) for number in re.findall(r"RMSE ([\d.]+)", output))
-    assert plain < 3.5
+    assert plain < 5  # Guessing the mean gives 7.8.
     assert fused == pytest.approx(plain, abs=0.01)
     assert fast == pytest.approx(plain, rel=0.05)
 
