@@ -31,14 +31,15 @@ $(VENV)/.linstack: $(VENV)/.tools pyproject.toml setup.py $(CSRC)
 	$(PIP) --no-deps --no-build-isolation --editable .
 	touch $@
 
-# 1.5.3 declares Python 3.12 but runs on 3.11, with the dependencies of 1.4.2.
+# 1.5.3 declares Python 3.12 but runs on 3.11, with the dependencies of 1.4.2. Few of their modules
+# are ever imported, so compiling them all would be wasted.
 $(VENV)/.scvi: $(VENV)/.tools
-	$(PIP) torch==$(TORCH) scvi-tools==1.4.2 scanpy
+	$(PIP) --no-compile torch==$(TORCH) scvi-tools==1.4.2 scanpy
 	$(PIP) --no-deps --ignore-requires-python scvi-tools==1.5.3
 	touch $@
 
 $(VENV)/.transformers: $(VENV)/.tools
-	$(PIP) 'transformers>=5,<6'
+	$(PIP) --no-compile 'transformers>=5,<6'
 	touch $@
 
 $(VENV)/.jax: $(VENV)/.tools
@@ -52,7 +53,7 @@ everything-installed: setup
 	$(MAKE) $(VENV)/.transformers
 
 quick: setup
-	LINSTACK_EXAMPLES=16 $(TEST) -m "not slow"
+	LINSTACK_EXAMPLES=16 $(TEST) -m "not slow and not thorough"
 
 test: setup
 	$(TEST)

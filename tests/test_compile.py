@@ -38,7 +38,7 @@ def _names(calls):
 
 
 @pytest.mark.filterwarnings("ignore:var_mean")  # torch's layer norm, on no rows
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_the_same_kernels_give_the_same_results(form, dynamic, kernel_calls):
     compiled = traced(form, dynamic=dynamic)
     for rows in (7, 12, 2, 1, 0) if dynamic and form.name != "batch norm" else (7,):

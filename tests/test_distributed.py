@@ -96,7 +96,7 @@ def test_layers_can_be_initialised_after_sharding(found):
     assert 0 < state["stacks.weight"].abs().min() < state["stacks.weight"].abs().max() < 6**-0.5
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.thorough)])
 def test_the_torchrun_example(engine):
     launcher = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     example = "examples/distributed.py", "--engine", engine, "--epochs", 2

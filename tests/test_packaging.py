@@ -65,6 +65,7 @@ def test_the_wheel(dist, tmp_path):
     assert (runs_on, "linstack" in warnings) == (linstack.backends()["cpu"], False)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
 def test_a_git_url(tmp_path):
     # The wheel has tested the optimised build, which takes three times as long.

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -95,19 +94,14 @@ def test_more_members_than_programs(triton_backend, monkeypatch):
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_once_and_fits_in_shared_memory():
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.thorough), 90])
+def test_every_kernel_compiles_once_and_fits_in_shared_memory(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-
-    def compile_for(capability):
-        return json.loads(run_python("-m", "tests.compile_kernels", capability, env=environment))
-
-    with ThreadPoolExecutor() as pool:
-        reports = list(pool.map(compile_for, SHARED_MEMORY))
-    for report, limit in zip(reports, SHARED_MEMORY.values(), strict=True):
-        names, sizes = zip(*report["kernels"], strict=True)
-        assert set(names) == {name for names in LAUNCHES.values() for name in names}
-        assert max(sizes) <= limit
-        assert report["recompiled"] == 0
+    report = json.loads(run_python("-m", "tests.compile_kernels", capability, env=environment))
+    names, sizes = zip(*report["kernels"], strict=True)
+    assert set(names) == {name for names in LAUNCHES.values() for name in names}
+    assert max(sizes) <= SHARED_MEMORY[capability]
+    assert report["recompiled"] == 0
 
 
 @needs_gpu

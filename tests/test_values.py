@@ -218,7 +218,7 @@ def test_other_dtypes(device, dtype, form):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    "sizes", [(37, 20, 33), pytest.param((300, 160, 144), marks=pytest.mark.slow)]
+    "sizes", [(37, 20, 33), pytest.param((300, 160, 144), marks=pytest.mark.thorough)]
 )
 def test_triton_in_16_bits(triton_backend, dtype, form, sizes):
     _check_dtype(triton_backend.device, dtype, form, *sizes)
