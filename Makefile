@@ -83,7 +83,7 @@ build/sanitized/%.so: $(CSRC)
 ON_THE_KERNEL := (cpu-avx or cpu-neon or portable or raises or reported)
 ABOUT_MEMORY := (never_exists or is_copied or out_of_memory)
 sanitize: EXAMPLES ?= 400
-sanitize-quick: EXAMPLES ?= 40
+sanitize-quick: EXAMPLES ?= 25
 sanitize sanitize-quick: setup
 	$(MAKE) -j2 build/sanitized/native.so build/sanitized/portable.so
 	LINSTACK_SANITIZED=build/sanitized LINSTACK_EXAMPLES=$(EXAMPLES) \

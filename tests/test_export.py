@@ -25,7 +25,7 @@ def _check_other_batches(run, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_export(form, strict):
     program = torch.export.export(
         form.eval(), _inputs(form, 8), dynamic_shapes=_DYNAMIC, strict=strict
@@ -58,7 +58,9 @@ def _in_onnxruntime(model):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # the exporters' own
-@pytest.mark.parametrize("export", [_onnx, _onnx_by_tracing])
+@pytest.mark.parametrize(
+    "export", [_onnx, pytest.param(_onnx_by_tracing, marks=pytest.mark.thorough)]
+)
 def test_onnx(form, export):
     model = export(form.eval())
     assert {node.domain for node in model.graph.node} == {""}

@@ -148,7 +148,7 @@ def test_an_unknown_reduction():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("routed", [False, True])
 def test_many_chunks_in_both_directions(backend, monkeypatch, reduce, shared, routed):
     for name in ("_CHUNK_CPU", "_CHUNK_ACCELERATOR"):

@@ -171,7 +171,10 @@ def test_functional_call(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["jvp", "forward mode", "jacrev", "vmap(grad)"])
+@pytest.mark.parametrize(
+    "name",
+    ["jvp", "forward mode", "vmap(grad)", pytest.param("jacrev", marks=pytest.mark.thorough)],
+)
 def test_transforms_inside_compiled_code(model, name):
     torch.compiler.reset()
     (ours, plain), operands = model.functions(), model.operands()
