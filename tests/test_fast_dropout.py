@@ -22,6 +22,11 @@ from .test_chains import PRODUCTS, input_for, mlp
 _BOUND = 6
 
 
+def _dropouts_in_the_kernel(y):
+    """Torch's own masks would pass for the kernel's in every statistic."""
+    return sum(chain.count("seeded dropout") for chain in chains_behind(y))
+
+
 def _masks(p, shape, layers=1):
     """A function that draws which values survive so many dropouts, behind a layer with members."""
     members, width = shape[-2:]
@@ -29,7 +34,13 @@ def _masks(p, shape, layers=1):
     nn.init.ones_(ones.weight)
     model = nn.Sequential(ones, *(nn.Dropout(p) for _ in range(layers)))
     accelerate(model, fast_dropout=True)
-    return lambda: model(torch.ones(*shape[:-1], 1)) != 0
+
+    def draw():
+        y = model(torch.ones(*shape[:-1], 1))
+        assert _dropouts_in_the_kernel(y) == layers
+        return y != 0
+
+    return draw
 
 
 def _standardised(kept, p):
@@ -81,15 +92,17 @@ def test_calls_and_neighbouring_seeds_are_independent():
     _assert_look_normal(scores[tuple(torch.triu_indices(*scores.shape, 1))])
 
 
-@pytest.mark.parametrize("layers", [2, 3, 12])
-def test_layers_are_independent(layers):
-    kept = _masks(0.2, (256, 16, 256), layers)()
+# Twelve need a second chain, which takes only the contiguous result of a single member.
+@pytest.mark.parametrize(("layers", "members"), [(2, 16), (3, 16), (8, 16), (12, 1)])
+def test_layers_are_independent(layers, members):
+    kept = _masks(0.2, (4096 // members, members, 256), layers)()
     assert abs(_score(_standardised(kept, 1 - 0.8**layers))) < _BOUND
 
 
 def test_survivors_are_scaled_as_in_torch():
-    x = torch.randn(50, 33)
+    x = torch.randn(50, 33, requires_grad=True)
     y = accelerate(nn.Sequential(nn.Dropout(0.3)), fast_dropout=True)(x)
+    assert _dropouts_in_the_kernel(y) == 1
     assert 0.2 < (y == 0).float().mean() < 0.4
     assert_close(y[y != 0], x[y != 0] / 0.7)
 
