@@ -8,8 +8,7 @@ from types import ModuleType
 from unittest import mock
 
 from linstack._backends import cpu
-from linstack._core.memos import memo_under
-from linstack._core.selection import plan_for
+from linstack._op import caches
 
 
 def load_extension(path: Path) -> ModuleType:
@@ -20,8 +19,15 @@ def load_extension(path: Path) -> ModuleType:
 @contextlib.contextmanager
 def on_extension(extension: cpu.Extension) -> Iterator[None]:
     """Put another build, or another instruction set, behind the "cpu" backend."""
-    with mock.patch.object(cpu, "EXTENSION", extension), contextlib.ExitStack() as stack:
-        for cache in (plan_for, memo_under):
-            cache.cache_clear()
-            stack.callback(cache.cache_clear)
+    with mock.patch.object(cpu, "EXTENSION", extension), planned_anew():
         yield
+
+
+@contextlib.contextmanager
+def planned_anew() -> Iterator[None]:
+    """No plan crosses into or out of this block."""
+    caches.clear_all()
+    try:
+        yield
+    finally:
+        caches.clear_all()

@@ -17,6 +17,7 @@ import torch
 
 import linstack
 from benchmarks.extensions import load_extension, on_extension
+from benchmarks.posing import H100, posing_as
 from linstack._backends import cpu
 from linstack._op.spec import Spec
 
@@ -40,7 +41,7 @@ NATIVE = importlib.import_module("linstack._native") if "cpu" in linstack.backen
 if SANITIZED:
     NATIVE = load_extension(SANITIZED / "native.so")
     cpu.EXTENSION = cpu.Extension(NATIVE)
-PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else [])
+PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else ["auto-posed"])
 KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
 if "triton" in linstack.backends():
     KERNELS.append("triton-cuda" if HAS_CUDA else "triton-interpreted")
@@ -112,8 +113,10 @@ def _forced(request):
             build = NATIVE if name == "cpu" else request.getfixturevalue("portable_build")
             stack.enter_context(on_extension(cpu.Extension(build, variant)))
             name = "cpu"
+        if variant == "posed":
+            stack.enter_context(posing_as(H100))
         stack.enter_context(linstack.use_backend(name))
-        yield Backend(name, "cuda" if variant == "cuda" else "cpu")
+        yield Backend(name, "cuda" if variant == "cuda" else "cpu", variant == "posed")
 
 
 @pytest.fixture(params=PLAIN + KERNELS)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
-from linstack._backends.cpu_chain import ChainPlan
+from linstack._backends.chain_plan import ChainPlan
 from linstack._backends.kernel_plan import KernelPlan
 
 ROOT = Path(__file__).parent.parent
@@ -23,10 +23,15 @@ SANITIZED = Path(folder) if (folder := os.environ.get("LINSTACK_SANITIZED")) els
 class Backend(NamedTuple):
     name: str
     device: str
+    is_posed: bool = False  # Whether CPU tensors take the paths of a GPU.
 
     @property
     def is_interpreted(self):
-        return self == ("triton", "cpu")
+        return (self.name, self.device) == ("triton", "cpu")
+
+    @property
+    def is_gpu(self):
+        return self.is_posed or self.device == "cuda"
 
     def randn(self, *shape, **options):
         return torch.randn(*shape, **options).to(self.device)

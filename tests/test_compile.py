@@ -76,10 +76,12 @@ def test_inductor_with_one_graph_for_every_batch(device, kernel_calls):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_forced_backend_holds_in_compiled_code(backend, name, kernel_calls, monkeypatch):
     launches = []
+    if backend.is_posed:
+        pytest.skip("Dynamo sees through the pose")
     if backend.name == "triton":
-        from linstack._backends import triton as kernel
+        from linstack._backends.triton.passes import Passes
 
-        monkeypatch.setattr(kernel, "forward", lambda *a, f=kernel.forward: launches.append(f(*a)))
+        monkeypatch.setattr(Passes, "forward", lambda *a, f=Passes.forward: launches.append(f(*a)))
     form = Form(name).to(backend.device)
     compiled, inputs = traced(form), form.inputs()
     with linstack.use_backend("auto"):

@@ -166,6 +166,8 @@ def test_many_chunks_in_both_directions(backend, monkeypatch, reduce, shared, ro
 def test_the_wide_tensor_never_exists(backend, reduce, shared):
     if backend.name == "reference" or backend.is_interpreted:
         pytest.skip("the reference is the plain formula, and the interpreter is too slow")
+    if backend.is_gpu and backend.name != "triton":
+        pytest.skip("it does exist where a card has room: tests/test_accelerators.py has the rest")
     rows, stacks, outputs = 128, 128, 32000 if backend.device == "cuda" else 4000
     x, dy = backend.randn(rows, stacks, 2), backend.randn(rows, outputs)
     weight = backend.randn((outputs, 2) if shared else (stacks, outputs, 2))

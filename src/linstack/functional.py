@@ -1,14 +1,16 @@
 """The layers as functions of their parameters: from the user's arguments to a `Spec`."""
 
+import functools
+
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._arguments import checks, rows
+from ._arguments import checks, rows, subsets
 from ._arguments.casts import autocast, promoted
-from ._arguments.indices import IndexLike, positions
+from ._arguments.indices import IndexLike, maybe_raw_positions, positions
 from ._core.memos import Memo, memo_of
 from ._core.run import run
-from ._op.spec import Epilogue, Operands
+from ._op.spec import Epilogue, Fold, Operands
 from ._torch.calls import Mode, any_autocast_enabled, mode_of, surely, unviewed
 
 __all__ = ["batch_linear", "stacked_linear"]
@@ -32,7 +34,8 @@ def stacked_linear(
         output_subset: The outputs to compute, as a 1-D index or mask.
         stack_subset: The stack of each row of `x`. Its shape is broadcast with `x.shape[:-1]`:
             (K,) picks the same stacks for the whole batch, and (N, K) picks them for each row.
-        reduce: "sum", "mean" or "logsumexp" over dim -2 of the result, which is never stored whole.
+        reduce: "sum", "mean" or "logsumexp" over dim -2 of the result. That is never stored whole,
+            except on an accelerator that has ample room for it.
 
     Returns:
         (..., S, O), or the broadcast shape followed by O. With `reduce`, less its dim -2.
@@ -53,29 +56,31 @@ def stacked_linear(
     if is_new:
         memo.groups = checks.check_stacked(x, weight, bias, stack_subset is not None)
     if output_subset is not None:
-        outputs = positions("output_subset", output_subset, weight.shape[-2], weight.device, mode)
-        if outputs.dim() != 1:
-            raise NotImplementedError(
-                f"expected output_subset to have one dimension, got shape {tuple(outputs.shape)}"
-            )
-        weight = weight.index_select(-2, outputs)
-        bias = None if bias is None else bias.index_select(-1, outputs)
+        weight, bias = subsets.of_outputs(weight, bias, output_subset, mode)
+    if stack_subset is not None and not x.is_cpu:
+        is_for_each_row = type(stack_subset) is Tensor and stack_subset.shape == x.shape[:-1]
+        if not is_for_each_row:
+            fold = None if reduce is None else functools.partial(stacked_linear, reduce=reduce)
+            y = subsets.result_of_stacks(x, weight, bias, stack_subset, fold, mode)
+            if y is not None:
+                return y
     if any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     if is_new:
         checks.check_like_weight(weight, x, bias)
     stacks, index = memo.groups, None
     if stack_subset is not None:
-        index = positions("stack_subset", stack_subset, stacks, weight.device, mode)
+        find = positions if x.is_cpu else maybe_raw_positions
+        index = find("stack_subset", stack_subset, stacks, weight.device, mode)
     if reduce is not None:
-        return _reduced(Operands(x, weight, bias=bias), index, reduce, mode, memo)
+        return _reduced(Operands(x, weight, bias=bias), index, reduce, mode, memo)  # type: ignore[arg-type]
 
     if not stacks:
         batch = rows.in_blocks(x, 1)
     else:
         batch = rows.by_stack(x, stacks) if index is None else rows.by_index(x, stacks, index, mode)
     if bias is not None and bias.dim() == 1:
-        bias = bias.expand(stacks or 1, -1)
+        bias = bias.expand(stacks, -1) if stacks else bias.unsqueeze(0)
     operands = Operands(batch.x, weight, bias=bias, routing=batch.routing)
     if is_new and mode == "eager":
         memo.note_if_direct(batch.spec, given, operands)
@@ -84,7 +89,7 @@ def stacked_linear(
 
 
 def _reduced(
-    operands: Operands, index: Tensor | None, reduce: str, mode: Mode, memo: Memo
+    operands: Operands, index: Tensor | None, reduce: Fold, mode: Mode, memo: Memo
 ) -> Tensor:
     x, weight, bias, stacks = operands.x, operands.weight, operands.bias, memo.groups
     if index is not None:
@@ -102,14 +107,17 @@ def _reduced(
     if takes_all_stacks and not (folds_first and weight.dim() == 3):
         x = x if mode == "eager" and x.shape[-2] == terms else x.expand(*x.shape[:-2], terms, -1)
 
-    shared_bias, epilogue = None, Epilogue(fold="sum" if is_linear else "logsumexp")
+    shared_bias, epilogue = None, Epilogue(fold=reduce)
     if folds_first:
         # The stacks share the weight or the input. We reduce the other, and multiply only once.
         # The dtype is explicit because autocast on a GPU would widen a sum to float32.
         fold = Tensor.sum if reduce == "sum" else Tensor.mean
         x = fold(x, -2, True, dtype=x.dtype) if weight.dim() == 2 else x
         weight = weight if weight.dim() == 2 else fold(weight, 0, dtype=x.dtype)
-        bias = None if bias is None else fold(bias.expand(terms, -1), 0, True, dtype=x.dtype)
+        if bias is not None and bias.dim() == 1:
+            bias = (bias * terms if reduce == "sum" else bias).unsqueeze(0)
+        elif bias is not None:
+            bias = fold(bias, 0, True, dtype=x.dtype)
         batch = rows.in_blocks(x, 1)
     else:
         if bias is not None and bias.dim() == 1:
@@ -119,11 +127,10 @@ def _reduced(
         else:
             batch = rows.by_index(x, stacks, index, mode, epilogue)
     y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode, memo)
-    if reduce == "mean" and not folds_first:
-        y = y / terms
-    elif shared_bias is not None:
+    keeps_result = not is_linear and (memo.plan.keeps_result if memo.plan else mode == "compiled")
+    if shared_bias is not None:
         y = y + shared_bias
-    elif not is_linear and y.requires_grad and y.dtype == x.dtype and mode != "plain":
+    elif keeps_result and y.requires_grad and y.dtype == x.dtype:
         y = y.clone()  # The backward pass reads y, and the user may change their result in place.
     if y.dtype != x.dtype:
         y = y.to(x.dtype)
@@ -173,6 +180,10 @@ def batch_linear(
     if is_new:
         checks.check_tensor("weight", weight)
         memo.groups = checks.check_rank_one(x, weight, r, s, bias, member_dim)
+    if member is not None and not x.is_cpu:
+        picked = subsets.of_members(x, member, member_dim, mode, r, s, bias)
+        if picked is not None:
+            return batch_linear(x, weight, *picked)
     if x.dtype != weight.dtype:
         x = promoted(x, weight.dtype)
     if any_autocast_enabled():

@@ -20,6 +20,7 @@ class _Array(Protocol):
 IndexLike: TypeAlias = Tensor | int | slice | Sequence[object] | _Array
 
 _MASKS = (torch.bool, torch.uint8)  # Torch takes uint8 for a mask too, with a warning.
+_INTEGERS = (torch.int64, torch.int32)
 
 
 def positions(
@@ -44,7 +45,8 @@ def positions(
             raise IndexError(f"expected {name} to hold integers or a mask, got {index.dtype}")
         index = index.long()
     if mode != "eager" or type(index) is not Tensor or not index.is_cpu:
-        look_up = _compiled_look_up if mode_of(index) == "compiled" else _looked_up
+        is_opaque = index.is_cpu and mode_of(index) == "compiled"
+        look_up = _compiled_look_up if is_opaque else _looked_up
         return look_up(name, index, size).to(device)
     if index.numel() > 512:  # `take` is slower for each element, but it is a single call.
         least, most = torch.aminmax(index)
@@ -54,6 +56,16 @@ def positions(
         return _all_positions(size).take(index).to(device)
     except IndexError:
         return _looked_up(name, index, size)  # This raises our own error.
+
+
+def maybe_raw_positions(
+    name: str, index: IndexLike, size: int, device: torch.device, mode: Mode
+) -> Tensor:
+    """As `positions`, but integers that are already on the accelerator come back unchecked."""
+    is_ready = type(index) is Tensor and index.dtype in _INTEGERS and index.device == device
+    if isinstance(index, Tensor) and is_ready and mode == "eager":
+        return index.long()
+    return positions(name, index, size, device, mode)
 
 
 @functools.lru_cache(maxsize=64)
@@ -70,7 +82,7 @@ def _looked_up(name: str, index: Tensor, size: int) -> Tensor:
         raise IndexError(f"{name} does not fit the {size} to choose from: {error}") from None
 
 
-# Inductor's own check of an index aborts the process if it fails among several threads.
+# On a CPU, Inductor's own check of an index aborts the process if it fails among several threads.
 _compiled_look_up = operators.opaque(
     "positions",
     "(str name, Tensor index, SymInt size) -> Tensor",

@@ -56,9 +56,10 @@ def by_index(
             leading = x.shape[:-1]
     results, terms = (math.prod(list(leading[:-1])), leading[-1]) if epilogue.fold else (0, 0)
     spec = Spec("routed", stacks, 0, results, terms, epilogue)
+    routing = Routing(index.flatten(), is_raw=mode == "eager" and not x.is_cpu)
     if len(leading) == 1:
-        return Rows(spec, x, routing=Routing(index))
-    return Rows(spec, x.flatten(0, -2) if leading else x[None], leading, Routing(index.flatten()))
+        return Rows(spec, x, routing=routing)
+    return Rows(spec, x.flatten(0, -2) if leading else x[None], leading, routing)
 
 
 def broadcast(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,17 +73,23 @@ def by_member(
     x: Tensor, members: int, member: indices.IndexLike, member_dim: int, mode: Mode
 ) -> Rows:
     """x is (N, ..., I), and `member` names one member for all of it, or one for each of the N."""
-    if member_dim:
-        raise ValueError(f"member needs member_dim=0, got member_dim={member_dim}")
-    member = member if isinstance(member, Tensor) else indices.as_tensor("member", member)
-    if mode != "eager" or member.dtype != torch.int64 or member.shape != x.shape[:1]:
-        checks.check_member_rows(x, member)
+    is_usual = type(member) is Tensor and member.dtype == torch.int64 and mode == "eager"
+    if member_dim or not (is_usual and member.shape == x.shape[:1]):  # type: ignore[union-attr]
+        member = checked_member(x, member, member_dim)
     index = indices.positions("member", member, members, x.device, mode)
     spec, leading = Spec("routed", members), x.shape[:-1]
     if len(leading) == 1:
         return Rows(spec, x, routing=Routing(index.expand(leading)))
     index = index[(..., *[None] * (len(leading) - 1))]
     return Rows(spec, x.flatten(0, -2), leading, Routing(index.expand(leading).flatten()))
+
+
+def checked_member(x: Tensor, member: indices.IndexLike, member_dim: int) -> Tensor:
+    if member_dim:
+        raise ValueError(f"member needs member_dim=0, got member_dim={member_dim}")
+    member = member if isinstance(member, Tensor) else indices.as_tensor("member", member)
+    checks.check_member_rows(x, member)
+    return member
 
 
 def member_of_each_row(

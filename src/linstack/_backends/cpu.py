@@ -78,13 +78,13 @@ def takes(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == torch.float32 and device.type == "cpu"
 
 
-def refusal(spec: Spec, signature: Signature, is_forced: bool) -> str | None:
+def refusal(spec: Spec, signature: Signature) -> str | None:
     # No shape is declined: the kernel has a method for each kind, and its own rule for choosing.
     if takes(signature.dtype, signature.device):
         return absence()
     return f"it expects torch.float32 on cpu, got {signature.dtype} on {signature.device}"
 
 
-def plan(spec: Spec, signature: Signature) -> KernelPlan:
+def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
     assert isinstance(EXTENSION, Extension)
     return KernelPlan(spec, signature, EXTENSION)

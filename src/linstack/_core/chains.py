@@ -1,27 +1,31 @@
-"""Runs layers as one chain on the CPU kernel, where that is possible and pays."""
+"""Runs layers as one chain on the CPU kernel or on Triton, where that is possible and pays."""
 
 import torch
 from torch import Tensor
 
-from .._backends import cpu
-from .._backends.cpu_chain import ChainPlan, run_with_autograd
+from .._backends import cpu, gpu
+from .._backends.chain_plan import run_with_autograd
+from .._backends.cpu_chain import CpuChainPlan
 from .._op.chain import Layer, Tensors
 from .._torch.calls import any_autocast_enabled, mode_of, surely
 from . import compiled_chain
-from .fusing import fit, memo_under
+from .fusing import Memo, fit, memo_under
 from .selection import forced
 
 
 def obstacle(x: Tensor) -> str | None:
     """Why no chain can take x, with the cure."""
-    if x.dtype is not torch.float32 or not x.is_cpu:
-        return f"it fuses only torch.float32 on cpu, and got {x.dtype} on {x.device}"
+    name = forced.name
     if any_autocast_enabled():
         return "it does not fuse under autocast"
-    if forced.name not in ("auto", "cpu"):
-        return f"only the cpu backend fuses, and the {forced.name} backend is forced"
+    if name not in ("auto", "cpu", "triton"):
+        return f"only the cpu and triton backends fuse, and the {name} backend is forced"
     if x.is_nested or x.layout is not torch.strided:
         return "it does not fuse nested or sparse tensors"
+    if name == "triton" or (name == "auto" and not x.is_cpu):
+        return gpu.obstacle_to_chains(x, is_forced=name == "triton")
+    if x.dtype is not torch.float32 or not x.is_cpu:
+        return f"on a CPU it fuses only torch.float32, and got {x.dtype} on {x.device}"
     return cpu.absence()
 
 
@@ -30,7 +34,7 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
 
     x has no `obstacle`, and `tensors` has a place for each step of all the layers.
     """
-    mode = mode_of(x, *tensors)
+    mode, name = mode_of(x, *tensors), forced.name
     if mode != "eager":
         if mode == "plain" or not (x.dim() and surely(x.numel() > 0)):
             return len(layers), None
@@ -39,22 +43,35 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
             return count, None
         return count, compiled_chain.run(chain, x, tensors[: len(chain.steps)])
 
-    kinds = [t is None or (t.shape, t.dtype, t.is_cpu) for t in tensors]
-    memo = memo_under((layers, x.shape, x.is_contiguous(), *kinds))
-    if not memo.length:
-        count, chain = fit(layers, x, tensors) if x.dim() and x.numel() else (1, None)
-        if chain is not None:
-            memo.plan = ChainPlan(chain, x, tensors[: len(chain.steps)])
-        memo.length = count
-    plan = memo.plan
-    if plan is None:
-        return memo.length, None
-    tensors = tensors[: len(plan.chain.steps)]
-    if plan.has_dropout:
-        tensors = plan.with_noise(x, tensors)
-    if not torch.is_grad_enabled():
-        return memo.length, plan.infer(x, tensors)
-    if not plan.torch_keeps_input(tensors):
-        # The separate layers would allow `x += layers(x)`, so the backward pass needs its own x.
-        x = x.clone() if any(t is not None and t.requires_grad for t in (x, *tensors)) else x
-    return memo.length, run_with_autograd(plan, x, *tensors)
+    kinds = [t is None or (t.shape, t.dtype, t.device) for t in tensors]
+    precision = x.is_cuda and torch.backends.cuda.matmul.fp32_precision
+    key = layers, name, precision, x.shape, x.dtype, x.device, x.is_contiguous(), *kinds
+    memo = memo_under(key)
+    try:
+        if not memo.length:
+            _plan(memo, layers, x, tensors)
+        plan = memo.plan
+        if plan is None:
+            return memo.length, None
+        tensors = tensors[: len(plan.chain.steps)]
+        if plan.has_dropout:
+            tensors = plan.with_noise(x, tensors)
+        if not torch.is_grad_enabled():
+            return memo.length, plan.infer(x, tensors)
+        if not plan.torch_keeps_input(tensors):
+            # The separate layers would allow `x += layers(x)`, so the backward pass needs a copy.
+            x = x.clone() if any(t is not None and t.requires_grad for t in (x, *tensors)) else x
+        return memo.length, run_with_autograd(plan, x, *tensors)
+    except gpu.LaunchError as error:
+        gpu.give_up(error, is_forced=name == "triton")
+        return len(layers), None
+
+
+def _plan(memo: Memo, layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> None:
+    is_forced = forced.name == "triton"
+    on_triton = is_forced or not x.is_cpu
+    count, chain = fit(layers, x, tensors, on_triton) if x.dim() and x.numel() else (1, None)
+    if chain is not None:
+        operands = chain, x, tensors[: len(chain.steps)]
+        memo.plan = gpu.chain_plan(*operands, is_forced) if on_triton else CpuChainPlan(*operands)
+    memo.length = count

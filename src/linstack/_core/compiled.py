@@ -21,7 +21,7 @@ from .._op.plan import run_with_autograd
 from .._op.spec import Epilogue, Gradients, Layout, Operands, Routing, Signature, Spec, signature_of
 from .._torch import operators
 from .._torch.calls import surely
-from .selection import plan_for
+from .selection import form_by_hand, plan_for
 
 _R = TypeVar("_R")
 
@@ -67,6 +67,8 @@ def run(backend: str, spec: Spec, operands: Operands) -> Tensor:
 
 def _lowered(backend: str, whole: Spec, operands: Operands) -> Tensor:
     x, weight = operands.x, operands.weight
+    if form := form_by_hand(backend, whole, signature_of(operands), is_compiled=True):
+        return form.run(whole, operands)
     spec = composed.part_for_the_kernel(whole, weight.shape)
     if (
         spec.epilogue.fold
@@ -78,7 +80,7 @@ def _lowered(backend: str, whole: Spec, operands: Operands) -> Tensor:
         y = run_with_autograd(_OperatorPlan(backend, spec, signature_of(operands)), *operands)
     else:
         y = _for_the_compiler_to_fuse(spec, operands)
-    return y if spec.epilogue == whole.epilogue else reference.finish(whole, y)
+    return composed.finished(whole, spec, y)
 
 
 def _for_the_compiler_to_fuse(spec: Spec, operands: Operands) -> Tensor:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._backends.cpu_chain import ChainPlan, Results, run_with_autograd
+from .._backends.chain_plan import Results, run_with_autograd
+from .._backends.cpu_chain import CpuChainPlan
 from .._op.chain import Chain, Members, Step, Tensors
 from .._torch import operators
 from .fusing import memo_under
@@ -26,8 +27,8 @@ def _flattened(chain: Chain) -> tuple[object, ...]:
 
 
 def _plan(
-    kind: type[ChainPlan], flat_chain: Sequence[Any], x: Tensor, tensors: Tensors
-) -> ChainPlan:
+    kind: type[CpuChainPlan], flat_chain: Sequence[Any], x: Tensor, tensors: Tensors
+) -> CpuChainPlan:
     options, numbers, member_dim, groups = flat_chain
     steps = tuple(
         Step(step_kind, number, None if dim is None else Members(dim))
@@ -36,13 +37,13 @@ def _plan(
     return kind(Chain(steps, member_dim, groups), x, tensors)
 
 
-def _cached_plan(flat_chain: Sequence[Any], x: Tensor, tensors: Tensors) -> ChainPlan:
+def _cached_plan(flat_chain: Sequence[Any], x: Tensor, tensors: Tensors) -> CpuChainPlan:
     """For real tensors. Symbolic sizes cannot be a key."""
     options, numbers, member_dim, groups = flat_chain
     shapes = [t is None or t.shape for t in tensors]
     memo = memo_under((options, member_dim, groups, x.shape, *numbers, *shapes))
-    if memo.plan is None:
-        memo.plan = _plan(ChainPlan, flat_chain, x, tensors)
+    if not isinstance(memo.plan, CpuChainPlan):
+        memo.plan = _plan(CpuChainPlan, flat_chain, x, tensors)
     return memo.plan
 
 
@@ -50,7 +51,7 @@ def run(chain: Chain, x: Tensor, tensors: Tensors) -> Tensor:
     return _chain(*_flattened(chain), x, list(tensors))
 
 
-class _OperatorPlan(ChainPlan):
+class _OperatorPlan(CpuChainPlan):
     calls_operators = True
 
     def forward(
@@ -66,7 +67,7 @@ class _OperatorPlan(ChainPlan):
 
 
 def _on_a_flat_chain(
-    function: Callable[..., _R], plan_for: Callable[..., ChainPlan]
+    function: Callable[..., _R], plan_for: Callable[..., CpuChainPlan]
 ) -> Callable[..., _R]:
     def unflatten(*arguments: Any) -> _R:
         rest: list[Any] = [tuple(a) if type(a) is list else a for a in arguments[4:]]
@@ -76,7 +77,7 @@ def _on_a_flat_chain(
     return unflatten
 
 
-def _lowered(plan: ChainPlan, x: Tensor, tensors: Tensors) -> Tensor:
+def _lowered(plan: CpuChainPlan, x: Tensor, tensors: Tensors) -> Tensor:
     tensors = plan.with_noise(x, tensors)
     if not torch.is_grad_enabled():
         return plan.forward(x, tensors, ())[0]
@@ -84,17 +85,17 @@ def _lowered(plan: ChainPlan, x: Tensor, tensors: Tensors) -> Tensor:
 
 
 def _empty_results(
-    plan: ChainPlan, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
+    plan: CpuChainPlan, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
 ) -> tuple[Tensor, Tensor]:
     return plan.empty_result(x), plan.empty_kept(x, needed)
 
 
-def _gradients(plan: ChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list[Tensor]:
+def _gradients(plan: CpuChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list[Tensor]:
     """An operator cannot return None in a list, so this has only those that are needed."""
     return [t for t in plan.backward(x, tensors, *rest) if t is not None]
 
 
-def _empty_gradients(plan: ChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list[Tensor]:
+def _empty_gradients(plan: CpuChainPlan, x: Tensor, tensors: Tensors, *rest: Any) -> list[Tensor]:
     return [t for t in plan.empty_gradients(x, needed=rest[-1]) if t is not None]
 
 
@@ -106,7 +107,7 @@ _chain = operators.composite(
 _chain_forward = operators.opaque(
     "chain_forward",
     f"({_CALL}, bool[] needed) -> (Tensor, Tensor)",
-    run=_on_a_flat_chain(ChainPlan.forward, _cached_plan),
+    run=_on_a_flat_chain(CpuChainPlan.forward, _cached_plan),
     allocate=_on_a_flat_chain(_empty_results, _traced_plan),
 )
 _chain_backward = operators.opaque(

@@ -1,13 +1,14 @@
 """Decides how many of some layers one chain takes, for a given input."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .._backends.cpu_chain import MOST_STEPS_IN_A_ROW, WIDEST_ROW, ChainPlan
+from .._backends.chain_plan import ChainPlan
+from .._backends.cpu_chain import MOST_STEPS_IN_A_ROW, WIDEST_ROW
+from .._op import caches
 from .._op.chain import PRODUCTS, Chain, Layer, Members, Step, Tensors, outputs_of
 from .._torch.calls import surely
 
@@ -30,11 +31,15 @@ class Memo:
     plan: ChainPlan | None = None
 
 
-memo_under = functools.lru_cache(maxsize=1024)(lambda key: Memo())
+memo_under = caches.bounded(lambda key: Memo())
 
 
-def fit(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
+def fit(layers: Sequence[Layer], x: Tensor, tensors: Tensors, on_triton: bool = False) -> Fit:
     """The longest chain, if it is faster than its layers."""
+    if on_triton:
+        # On a GPU torch draws a mask inside its dropout kernel, so only that can draw the same.
+        is_masked = [any(step.kind == "masked dropout" for step in layer) for layer in layers]
+        layers = layers[: [*is_masked, True].index(True)]
     count, chain = longest_chain(layers, x, tensors)
     return Fit(count, chain if chain is not None and _pays(layers[:count]) else None)
 

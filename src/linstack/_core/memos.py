@@ -1,6 +1,5 @@
 """Lets a repeated call skip the checks and the planning, which are most of a small call's time."""
 
-import functools
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends.kernel_plan import KernelPlan
+from .._op import caches
 from .._op.spec import Operands, Spec
 from .._torch.calls import Mode, any_autocast_enabled
 from .selection import forced
@@ -28,7 +28,7 @@ class Memo:
             self.direct_spec = spec
 
 
-memo_under = functools.lru_cache(maxsize=1024)(lambda key: Memo())
+memo_under = caches.bounded(lambda key: Memo())
 
 
 def memo_of(

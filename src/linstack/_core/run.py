@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._backends import composed
 from .._backends.aten.product import product
 from .._op import reference
 from .._op.plan import run_with_autograd
@@ -10,7 +11,7 @@ from .._op.spec import Operands, Spec, signature_of
 from .._torch.calls import Mode, is_watched, unviewed
 from . import compiled
 from .memos import Memo
-from .selection import UNKNOWN_TORCH, forced, plan_for, say_once
+from .selection import UNKNOWN_TORCH, forced, plan_for, say_why_not
 
 
 def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
@@ -26,12 +27,12 @@ def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
             return unviewed(_run_without_a_plan(name, spec, operands, mode))
         plan = memo.plan = plan_for(name, spec, signature_of(operands))
     if plan.in_torch is not None:
-        y = unviewed(plan.in_torch(spec, operands))
+        y = unviewed(plan.in_torch(plan.spec, operands))
     elif torch.is_grad_enabled():
         y = run_with_autograd(plan, *operands)
     else:
         y = plan.forward(operands)
-    return y if plan.spec.epilogue == spec.epilogue else reference.finish(spec, y)
+    return y if plan.spec.epilogue == spec.epilogue else composed.finished(spec, plan.spec, y)
 
 
 def _run_without_a_plan(name: str, spec: Spec, operands: Operands, mode: Mode) -> Tensor:
@@ -40,6 +41,6 @@ def _run_without_a_plan(name: str, spec: Spec, operands: Operands, mode: Mode) -
         if mode == "compiled" and not operands.x.is_complex():
             return compiled.run(name, spec, operands)
         if UNKNOWN_TORCH and not is_watched():
-            say_once(UNKNOWN_TORCH)
+            say_why_not(UNKNOWN_TORCH)
             return reference.finish(spec, product(spec, operands))
     return reference.finish(spec, reference.product(spec, operands))

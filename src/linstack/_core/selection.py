@@ -1,19 +1,24 @@
 """Which backend runs a call, and the cache of its plans."""
 
 import contextlib
-import functools
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from .._backends import composed, cpu, gpu
 from .._backends.aten import backend as aten
+from .._backends.aten import by_hand
+from .._backends.cards import card_of
 from .._backends.kernel_plan import KernelPlan
-from .._op.spec import Signature, Spec
+from .._op import caches
+from .._op.plan import run_with_autograd
+from .._op.spec import Operands, Signature, Spec
 from .._torch.names import MISSING
+from .._torch.notices import say_once
+from . import shortage
 
 
 class Backend(Protocol):
@@ -25,14 +30,14 @@ class Backend(Protocol):
     def runs_on(self) -> str:
         """What `backends()` says of a usable backend."""
 
-    def refusal(self, spec: Spec, signature: Signature, is_forced: bool) -> str | None:
-        """Why the backend declines a call. Unless it is forced, being slower is a reason too."""
+    def refusal(self, spec: Spec, signature: Signature) -> str | None:
+        """Why the backend cannot run a call."""
 
-    def plan(self, spec: Spec, signature: Signature) -> KernelPlan:
-        """How to run a call that the backend has not declined."""
+    def plan(self, spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
+        """How to run a call that it has not declined. Unless forced, it may have a fallback."""
 
 
-# "auto" takes the first that does not decline the call. The reference needs no plan.
+# The reference needs no plan.
 _BACKENDS: Mapping[str, Backend] = {"cpu": cpu, "triton": gpu, "aten": aten}
 _NAMES = ("auto", "reference", "aten", "cpu", "triton")
 UNKNOWN_TORCH = f"torch {torch.__version__} has no {MISSING}" if MISSING else None
@@ -84,25 +89,61 @@ def _absence(name: str) -> str | None:
     return (UNKNOWN_TORCH or _BACKENDS[name].absence()) if name in ("cpu", "triton") else None
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.bounded
 def plan_for(name: str, spec: Spec, signature: Signature, whole: bool = False) -> KernelPlan:
-    """The plan on the backend of this name. Unless `whole`, it may leave out the epilogue."""
-    spec = spec if whole else composed.part_for_the_kernel(spec, signature.weight_shape)
-    if name != "auto" and (reason := _BACKENDS[name].refusal(spec, signature, is_forced=True)):
+    """The plan on the backend of this name. It may leave out a part of the epilogue.
+
+    `whole` is for the operators of a compiled graph, which has settled what a kernel is to compute.
+    """
+    if whole:
+        return _on_a_kernel(name, spec, signature)
+    part = composed.part_for_the_kernel(spec, signature.weight_shape)
+    form = form_by_hand(name, spec, signature)
+    if form is None:
+        return _on_a_kernel(name, part, signature)
+
+    def lean(spec: Spec, operands: Operands) -> Tensor:
+        plan = plan_for(name, part, signature, whole=True)
+        y = plan.in_torch(part, operands) if plan.in_torch else run_with_autograd(plan, *operands)
+        return composed.finished(spec, part, y).to(signature.dtype, copy=plan.keeps_result)
+
+    plan = aten.plan(spec, signature, is_forced=True)
+    plan.in_torch, plan.keeps_result = form.run, False
+    if form.spare_bytes > shortage.LEAST_BYTES:
+        plan.in_torch = shortage.WhileMemoryLasts(plan, form.run, lean)
+    return plan
+
+
+def form_by_hand(
+    name: str, spec: Spec, signature: Signature, is_compiled: bool = False
+) -> by_hand.Form | None:
+    """On an accelerator a call runs as a user would write it, unless there is a reason not to."""
+    card = card_of(signature.device)
+    if card is None or name not in ("auto", "aten"):
+        return None
+    # The measurements are of eager torch. They say nothing of what Inductor makes of a call.
+    if name == "auto" and not is_compiled and gpu.was_faster(spec, signature):
+        return None
+    return by_hand.form_for(spec, signature, card, is_compiled)
+
+
+def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
+    is_forced = name != "auto"
+    if is_forced and (reason := _BACKENDS[name].refusal(spec, signature)):
         raise RuntimeError(f"the {name} backend cannot run this call: {reason}")
     if spec.epilogue.fold and 0 in signature.x_shape + signature.weight_shape:
-        return aten.plan(spec, signature)  # The other kernels need something to fold.
-    if name != "auto":
-        return _BACKENDS[name].plan(spec, signature)
-    if cpu.takes(signature.dtype, signature.device) and (reason := cpu.absence()):
-        say_once(reason)
-    willing = (b for b in _BACKENDS.values() if not b.refusal(spec, signature, is_forced=False))
-    return next(willing).plan(spec, signature)
+        return aten.plan(spec, signature, is_forced)  # The other kernels need something to fold.
+    if is_forced:
+        return _BACKENDS[name].plan(spec, signature, is_forced)
+    faster: Backend = aten
+    if card_of(signature.device) is None:
+        faster = cpu if cpu.takes(signature.dtype, signature.device) else aten
+    elif gpu.is_worth_trying(spec, signature):
+        faster = gpu
+    if reason := faster.refusal(spec, signature):
+        say_why_not(reason)
+    return (aten if reason else faster).plan(spec, signature, is_forced)
 
 
-@functools.cache
-def say_once(reason: str) -> None:
-    warnings.warn(
-        f"linstack runs on torch's own operators, and not its faster kernel, because {reason}",
-        stacklevel=1,
-    )
+def say_why_not(reason: str) -> None:
+    say_once(f"linstack runs on torch's own operators, and not its faster kernel, because {reason}")

@@ -1,6 +1,6 @@
 """A plan runs one kind of call, forward and backward. One `autograd.Function` serves them all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ class Plan:
     keeps_result = False
     # Whether the passes call operators, for which torch's dispatcher unwraps any kind of tensor.
     calls_operators = False
+    # A plan that serves a single call may have a list of its own here. Autograd saves the tensors
+    # that `forward` leaves in it, and puts them back for the time of `backward`.
+    kept: list[Tensor] = []  # noqa: RUF012
 
     def forward(self, operands: Operands) -> Tensor:
         raise NotImplementedError
@@ -51,7 +54,10 @@ class _Planned(torch.autograd.Function):
             s,
             bias if plan.keeps_operands else None,
             y if plan.keeps_result else None,
+            *plan.kept,
         )
+        if plan.kept:
+            plan.kept.clear()
         ctx.plan, ctx.routing = plan, routing
         return y
 
@@ -59,17 +65,21 @@ class _Planned(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if is_dynamo_compiling():  # Compiled code has started the backward pass of an eager call.
             return torch.compiler.disable(_Planned.backward)(ctx, dy)
-        x, weight, r, s, bias, y = ctx.saved_tensors
+        x, weight, r, s, bias, y, *kept = ctx.saved_tensors
         plan, needed = ctx.plan, ctx.needs_input_grad[1:6]
         x = _stand_in(plan.shapes[0], dy) if x is None else x
         weight = _stand_in(plan.shapes[1], dy) if weight is None else weight
         operands = Operands(x, weight, r, s, bias, ctx.routing)
         is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
-        if is_readable and not torch.is_grad_enabled():
+        if not is_readable or torch.is_grad_enabled():
+            return None, *replayed(plan, plan.plain, operands, dy, needed), None
+        if not kept:
             return None, *plan.backward(operands, y, dy, needed), None
-        if bias is None and needed[-1]:
-            operands = operands._replace(bias=_stand_in(plan.shapes[2], dy))
-        return None, *_replayed(plan, operands, dy, needed), None
+        plan.kept[:] = kept
+        try:
+            return None, *plan.backward(operands, y, dy, needed), None
+        finally:
+            plan.kept.clear()
 
 
 # It takes a plan and then the fields of `Operands`, because autograd does not look into a tuple.
@@ -81,11 +91,19 @@ def _stand_in(shape: Sequence[int], dy: Tensor) -> Tensor:
     return torch.zeros((), dtype=dy.dtype, device=dy.device).expand(shape)
 
 
-def _replayed(plan: Plan, operands: Operands, dy: Tensor, needed: Sequence[bool]) -> Gradients:
-    """Repeat the forward pass in plain torch, and let autograd differentiate that.
+def replayed(
+    plan: Plan,
+    forward: Callable[[Operands], Tensor],
+    operands: Operands,
+    dy: Tensor,
+    needed: Sequence[bool],
+) -> Gradients:
+    """Repeat the forward pass in another form, and let autograd differentiate that.
 
     This serves a backward pass that is itself differentiated, or whose dy a kernel cannot read.
     """
+    if operands.bias is None and needed[-1]:
+        operands = operands._replace(bias=_stand_in(plan.shapes[2], dy))
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep apart operands that are one tensor, or that were computed from each other.
@@ -95,6 +113,6 @@ def _replayed(plan: Plan, operands: Operands, dy: Tensor, needed: Sequence[bool]
         # A stand-in has no history, so it does not require a gradient yet.
         wanted = [view.requires_grad_() for view, need in views if need and view is not None]
         # The stacks may differ only in a bias that was not kept.
-        y = plan.plain(Operands(x, weight, r, s, bias, operands.routing)).expand_as(dy)
+        y = forward(Operands(x, weight, r, s, bias, operands.routing)).expand_as(dy)
     found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
     return Gradients(*(next(found) if need else None for need in needed))

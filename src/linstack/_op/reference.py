@@ -36,20 +36,33 @@ def finish(spec: Spec, z: Tensor) -> Tensor:
     """Apply the epilogue to the product z."""
     if spec.epilogue.fold is None:
         return z
-    if spec.layout == "routed":
-        z = z.unflatten(0, (spec.results, spec.terms))
-    if spec.epilogue.fold == "sum":
-        return z.sum(1)
+    z = terms_of(spec, z)
+    if spec.epilogue.fold != "logsumexp":
+        # The dtype is explicit because autocast on a GPU would widen a sum to float32.
+        return getattr(z, spec.epilogue.fold)(1, dtype=z.dtype)
     # Where every term is -inf, torch's own gradient is NaN. Ours is zero.
     masked = (z == -math.inf).all(1)
     return z.masked_fill(masked.unsqueeze(1), 0).logsumexp(1).masked_fill(masked, -math.inf)
 
 
+def terms_of(spec: Spec, z: Tensor) -> Tensor:
+    """The product as (results, terms, O)."""
+    return z.unflatten(0, (spec.results, spec.terms)) if spec.layout == "routed" else z
+
+
 def group_of_each_row(spec: Spec, x: Tensor, routing: Routing | None) -> Tensor:
     """For blocked or routed rows."""
-    if routing is not None:
-        return routing.index
-    return torch.arange(x.shape[0], device=x.device) // spec.run % spec.groups
+    if routing is None:
+        return torch.arange(x.shape[0], device=x.device) // spec.run % spec.groups
+    return settled(routing, spec.groups)
+
+
+def settled(routing: Routing, groups: int) -> Tensor:
+    """The index, which is from now on a checked copy with no negative entries."""
+    if routing.is_raw:
+        routing.index = torch.arange(groups, device=routing.index.device)[routing.index]
+        routing.is_raw = False
+    return routing.index
 
 
 def gathered(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 Layout: TypeAlias = Literal["stacked", "blocked", "routed"]
-Fold: TypeAlias = Literal["sum", "logsumexp"]
+Fold: TypeAlias = Literal["sum", "mean", "logsumexp"]
 
 
 class Epilogue(NamedTuple):
@@ -46,6 +46,9 @@ class Routing:
     """The group of each routed row, as an int64 from 0 to groups - 1."""
 
     index: Tensor
+    # On an accelerator the index may still be the user's own, with negative or invalid entries.
+    # Whatever reads it there first can check it too, which saves two launches.
+    is_raw: bool = False
     # A kernel that sorts the rows leaves the result here, so that the backward pass finds it.
     # Group g then has the rows order[starts[g] : starts[g + 1]].
     order: Tensor | None = None

@@ -14,11 +14,11 @@ def runs_on() -> str:
     return "any device"
 
 
-def refusal(spec: Spec, signature: Signature, is_forced: bool) -> None:
+def refusal(spec: Spec, signature: Signature) -> None:
     return None
 
 
-def plan(spec: Spec, signature: Signature) -> KernelPlan:
+def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
     if spec.epilogue.fold:
         return KernelPlan(spec, signature, ChunkedFold(routed))
     return KernelPlan(spec, signature, routed, in_torch=product.BY_LAYOUT[spec.layout])

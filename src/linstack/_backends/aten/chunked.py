@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._op.reference import group_of_each_row
 from ..._op.spec import NO_EPILOGUE, Gradients, Operands, Routing, Spec
 from ..kernel_plan import Kernel
 from .product import product
@@ -56,6 +57,7 @@ def chunks(spec: Spec, operands: Operands, y: Tensor) -> list[Chunk]:
     if not (operands.x.numel() and y.numel()):
         return []
     terms, step = (spec.groups, 1) if routing is None else (spec.terms, spec.terms)
+    index = None if routing is None else group_of_each_row(spec, operands.x, routing)
     elements = _CHUNK_CPU
     if not y.is_cpu:
         elements = max(_CHUNK_ACCELERATOR, y.numel() * terms // _MOST_CHUNKS_ACCELERATOR)
@@ -64,13 +66,13 @@ def chunks(spec: Spec, operands: Operands, y: Tensor) -> list[Chunk]:
     found = []
     for row in range(0, results, height):
         rows, x_rows = slice(row, row + height), slice(row * step, (row + height) * step)
-        part = None if routing is None else Routing(routing.index[x_rows])
+        part = None if index is None else Routing(index[x_rows])
         for column in range(0, outputs, width):
             found.append(Chunk(rows, slice(column, column + width), x_rows, terms, part))
     return found
 
 
-def fill_stacked_gradients(
+def _fill_stacked_gradients(
     z_gradient: Callable[[Chunk], Tensor], pieces: list[Chunk], operands: Operands, into: Gradients
 ) -> None:
     """Carry the gradient of each chunk of z, (rows, stacks, columns), back to the operands."""
@@ -161,7 +163,7 @@ class ChunkedFold:
 
         pieces = chunks(spec, operands, dy)
         if pieces and spec.layout == "stacked":
-            return fill_stacked_gradients(z_gradient, pieces, operands, into)
+            return _fill_stacked_gradients(z_gradient, pieces, operands, into)
         x, bare = operands.x, spec._replace(epilogue=NO_EPILOGUE)
         totals = Gradients(*(t if t is None else t.zero_() for t in map(_for_sums, into)))
         conjugates = Operands(x.conj(), operands.weight.conj())

@@ -8,7 +8,9 @@ from torch.nn import functional as F
 
 from ..._op.reference import gathered, group_of_each_row
 from ..._op.spec import Operands, Spec
+from ..._torch.calls import surely
 from .packing import Packing
+from .tiles import Tiles
 
 Product = Callable[[Spec, Operands], Tensor]
 # Up to this many elements, gathering a weight for each row beats sorting the rows.
@@ -26,13 +28,13 @@ def _stacked(spec: Spec, operands: Operands) -> Tensor:
     x = operands.x.transpose(0, 1)
     if x.shape[0] != spec.groups:
         x = x.expand(spec.groups, -1, -1)
-    return _batched(x, operands.weight, operands.bias).transpose(0, 1)
+    return batched(x, operands.weight, operands.bias).transpose(0, 1)
 
 
 def _blocked(spec: Spec, operands: Operands) -> Tensor:
     x, weight, r, s, bias, _ = operands
     if r is None or s is None:  # Then there is a single group.
-        return F.linear(x, weight, None if bias is None else bias[0])
+        return F.linear(x, weight, None if bias is None else bias.squeeze(0))
     (rows, inputs), outputs, in_blocks = x.shape, weight.shape[0], spec.groups * spec.run
     if rows < in_blocks:
         return _row_by_row(spec, operands)
@@ -43,7 +45,7 @@ def _blocked(spec: Spec, operands: Operands) -> Tensor:
     if 2 * inputs * outputs >= spec.run * (inputs + outputs):
         return in_equal_blocks(spec, operands)
     weights = weight * s.unsqueeze(2) * r.unsqueeze(1)
-    return _batched(x.view(spec.groups, spec.run, inputs), weights, bias).view(rows, outputs)
+    return batched(x.view(spec.groups, spec.run, inputs), weights, bias).view(rows, outputs)
 
 
 def _row_by_row(spec: Spec, operands: Operands) -> Tensor:
@@ -53,28 +55,49 @@ def _row_by_row(spec: Spec, operands: Operands) -> Tensor:
         r, s, bias = gathered(index, r, s, bias)
         return with_shared_weight(Operands(x, weight, r, s, bias))
     if gathers_weights(x, weight):
-        bias = None if bias is None else bias.index_select(0, index)
-        return _batched(x.unsqueeze(1), weight.index_select(0, index), bias).squeeze(1)
+        return with_picked_weights(x.unsqueeze(1), weight, bias, index).squeeze(1)
+    if not can_read(index):
+        return in_tiles(spec, operands)
 
     packing = Packing(index, weight)
     batch, blocks = packing.packed(x)
-    parts = [_batched(batch, weight, bias).flatten(0, 1)] if packing.depth else []
+    parts = [batched(batch, weight, bias).flatten(0, 1)] if packing.depth else []
     if blocks:
-        weights, biases = weight.unbind(), [None] * len(weight) if bias is None else bias.unbind()
-        parts += [F.linear(block, weights[k], biases[k]) for k, block in blocks.items()]
+        # One row of the bias may be aligned too loosely for cuBLAS to add it within the product.
+        weights, biases = weight.unbind(), () if bias is None else bias.unbind()
+        products = {k: F.linear(block, weights[k]) for k, block in blocks.items()}
+        parts += [z.add_(biases[k]) if biases else z for k, z in products.items()]
     return packing.unpacked(parts)
 
 
 BY_LAYOUT = {"stacked": _stacked, "blocked": _blocked, "routed": _row_by_row}
 
 
-def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def in_tiles(spec: Spec, operands: Operands) -> Tensor:
+    """Routed rows with a weight for each stack."""
+    x, weight, _, _, bias, routing = operands
+    tiles = Tiles(group_of_each_row(spec, x, routing), spec.groups)
+    return tiles.unpacked(with_picked_weights(tiles.packed(x), weight, bias, tiles.stacks))
+
+
+def with_picked_weights(x: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor) -> Tensor:
+    """Takes (K, rows, I) to (K, rows, O), with the weight and bias that `index` names for each."""
+    if x.is_cpu:
+        bias = None if bias is None else bias.index_select(0, index)
+        return batched(x, weight.index_select(0, index), bias)
+    # On a GPU the gradient of `index_select` uses atomics, and so does not repeat exactly.
+    if bias is not None and surely(x.shape[1] == 1):  # The copy of the bias becomes the result.
+        return bias[index.unsqueeze(1)].baddbmm_(x, weight[index].mT)
+    return batched(x, weight[index], None if bias is None else bias[index])
+
+
+def batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Takes (S, rows, I) to (S, rows, O)."""
     if bias is None:
         return torch.bmm(x, weight.mT)
     if x.is_cpu and x.shape[2] > 32 and x.numel() > 1 << 16:  # MKL is slower when it also adds.
-        return torch.bmm(x, weight.mT).add_(bias.unsqueeze(1))
-    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+        return torch.bmm(x, weight.mT).add_(bias.unsqueeze(-2))
+    return torch.baddbmm(bias.unsqueeze(-2), x, weight.mT)
 
 
 def with_shared_weight(operands: Operands) -> Tensor:
@@ -83,7 +106,10 @@ def with_shared_weight(operands: Operands) -> Tensor:
     z = F.linear(x if r is None else x * r, weight)
     if s is None:
         return z if bias is None else z + bias
-    return z * s if bias is None else torch.addcmul(bias, z, s)
+    if bias is None:
+        return z * s
+    # On a GPU, `addcmul` would save one launch, and its gradient would take two more.
+    return torch.addcmul(bias, z, s) if x.is_cpu else (z * s).add_(bias)
 
 
 def in_equal_blocks(spec: Spec, operands: Operands) -> Tensor:
@@ -97,10 +123,11 @@ def in_equal_blocks(spec: Spec, operands: Operands) -> Tensor:
 
 
 def gathers_weights(x: Tensor, weight: Tensor) -> bool:
-    """Whether routed rows are too few to sort, or their index cannot be read on the host."""
+    """Whether routed rows are too few to sort."""
     limit = _GATHER_LIMIT_CPU if x.is_cpu else _GATHER_LIMIT_ACCELERATOR
-    return (
-        x.shape[0] * weight.shape[1] * weight.shape[2] <= limit
-        or x.is_meta
-        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    return x.shape[0] * weight.shape[1] * weight.shape[2] <= limit
+
+
+def can_read(index: Tensor) -> bool:
+    """Whether the host can learn its values."""
+    return not (index.is_meta or (index.is_cuda and torch.cuda.is_current_stream_capturing()))

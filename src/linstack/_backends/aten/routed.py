@@ -9,7 +9,8 @@ from torch import Tensor
 from ..._op.reference import group_of_each_row
 from ..._op.spec import Gradients, Operands, Spec
 from .packing import Packing
-from .product import gathers_weights, product
+from .product import can_read, gathers_weights, product
+from .tiles import Tiles
 
 
 def forward(spec: Spec, operands: Operands, y: Tensor) -> None:
@@ -29,6 +30,9 @@ def backward(spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into:
         torch.mm(dy.T, x, out=into.weight)
     elif gathers_weights(x, weight):
         _sum_by_group(index, dy.unsqueeze(2) * x.unsqueeze(1), into.weight)
+    elif not can_read(index):
+        tiles = Tiles(index, spec.groups)
+        _sum_by_group(tiles.stacks, tiles.packed(dy).mT @ tiles.packed(x), into.weight)
     else:
         packing = Packing(index, weight)
         (x_batch, x_blocks), (dy_batch, dy_blocks) = packing.packed(x), packing.packed(dy)
@@ -40,4 +44,9 @@ def backward(spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into:
 def _sum_by_group(index: Tensor, rows: Tensor, total: Tensor) -> None:
     # A sum that is kept in 16 bits soon becomes too large for the later rows to change it.
     wide = torch.promote_types(rows.dtype, torch.float32)
-    total.copy_(total.new_zeros(total.shape, dtype=wide).index_add_(0, index, rows.to(wide)))
+    sums, rows = total.new_zeros(total.shape, dtype=wide), rows.to(wide)
+    # Each of these two repeats exactly on one kind of device, and uses atomics on the other.
+    if rows.is_cpu:
+        total.copy_(sums.index_add_(0, index, rows))
+    else:
+        total.copy_(sums.index_put_((index,), rows, accumulate=True))

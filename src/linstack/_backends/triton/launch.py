@@ -1,65 +1,107 @@
-"""What all launches share: the table of tiles, the precision, the device, and a last check."""
+"""Launches a kernel. Only the first of like launches goes through Triton's own Python."""
 
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from ..._op import caches
+from ..gpu import LaunchError
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _MOST_PROGRAMS = (1 << 31) - 1  # This is CUDA's limit on a grid.
 
 
-class Tile(NamedTuple):
-    """A block of the result, how deep each step of its product goes, and how it is run."""
-
-    height: int
-    width: int
-    depth: int
-    warps: int
-    stages: int
+class Launch(NamedTuple):
+    programs: int
+    numbers: tuple[object, ...]  # The kernel's arguments after its tensors, constants included.
+    warps: int = 4
+    stages: int = 1
 
 
-# The key is the kernel and the bytes of an element. A new batch size never needs a new tile.
-TILES = {
-    ("product", 4): Tile(128, 64, 32, 4, 3),
-    ("product", 2): Tile(128, 128, 32, 4, 4),
-    ("outer_product", 4): Tile(64, 64, 32, 4, 3),
-    ("outer_product", 2): Tile(128, 128, 64, 8, 3),
-    ("reduction", 4): Tile(64, 64, 32, 4, 3),
-    ("reduction", 2): Tile(64, 64, 128, 4, 3),
-}
-# Without TF32, float32 is split into three bfloat16 parts that hold all its 24 bits. Six products
-# of those on the tensor cores were measured faster and more accurate than one on the float32 units.
-FULL_PRECISION = "bf16x6"
+class _Memo:
+    """What the first of like launches found out."""
+
+    described: Launch | None = None
+    # These are Triton's compiled kernel, its launcher, and its function for the current stream.
+    binary: Any = None
+    run: Any = None
+    stream_of: Any = None
+    may_be_elsewhere = False  # Whether another device than the tensors' can be the current one.
+
+
+def launcher(kernel: Any, **options: object) -> Callable[[Callable[..., Launch]], Any]:
+    """Turns a function that checks and describes a launch into one that makes it.
+
+    Both take a hashable setting, and then the kernel's first arguments: each a tensor, None, or a
+    tuple of those. The description may depend on anything of the tensors but their values.
+    """
+
+    def decorate(describe: Callable[..., Launch]) -> Callable[..., None]:
+        memo_under = caches.bounded(lambda key: _Memo())
+
+        def launch(setting: Hashable, *arguments: Any) -> None:
+            key: list[Hashable] = [setting]
+            for argument in arguments:
+                for t in argument if type(argument) is tuple else (argument,):
+                    if t is not None:
+                        device = t.device
+                        key += t.shape, t.stride(), t.dtype, device, t.data_ptr() % 16
+                    key.append(t is None)
+                key.append(None)
+            memo = memo_under(tuple(key))
+            if memo.described is None:
+                memo.described = _checked(describe(setting, *arguments))
+            programs, numbers, warps, stages = memo.described
+            binary = memo.binary
+            try:
+                if binary is None or (
+                    memo.may_be_elsewhere and torch.cuda.current_device() != device.index
+                ):
+                    with _made_current(device):
+                        run = kernel[(programs,)]
+                        binary = run(
+                            *arguments, *numbers, num_warps=warps, num_stages=stages, **options
+                        )
+                    if not INTERPRETED:
+                        _remember(memo, binary)
+                    return
+                # The three None stand for the hooks of Triton's own profiler.
+                memo.run(
+                    programs, 1, 1, memo.stream_of(device.index), binary.function,
+                    binary.packed_metadata, None, None, None, *arguments, *numbers,
+                )  # fmt: skip
+            except Exception as error:
+                raise LaunchError(f"Triton cannot run {kernel.fn.__name__}: {error!r}") from error
+
+        return launch
+
+    return decorate
+
+
+def _checked(launch: Launch) -> Launch:
+    if launch.programs > _MOST_PROGRAMS:
+        raise RuntimeError(
+            f"expected at most {_MOST_PROGRAMS} tiles in a call, got {launch.programs}"
+        )
+    return launch
+
+
+def _made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _remember(memo: _Memo, binary: Any) -> None:
+    memo.run, memo.stream_of = binary.run, triton.runtime.driver.active.get_current_stream
+    memo.may_be_elsewhere = torch.cuda.device_count() > 1
+    memo.binary = binary  # This comes last, because another thread may be launching too.
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)  # `triton.cdiv` takes ten times as long.
-
-
-def dot_options(tile: Tile, x: Tensor) -> dict[str, object]:
-    if INTERPRETED:
-        precision = "widened"
-    elif x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
-        precision = FULL_PRECISION
-    else:
-        precision = "tf32"  # Triton ignores this for 16-bit operands.
-    sizes = {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth}
-    return {**sizes, "PRECISION": precision, "num_warps": tile.warps, "num_stages": tile.stages}
-
-
-def launch(
-    kernel: triton.JITFunction, programs: int, like: Tensor, *arguments: object, **constants: object
-) -> None:
-    """Launch on the device of `like`, and on that device's current stream."""
-    if programs > _MOST_PROGRAMS:
-        raise RuntimeError(f"expected at most {_MOST_PROGRAMS} tiles in a call, got {programs}")
-    if like.is_cuda and like.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(like.device):
-            kernel[(programs,)](*arguments, **constants)
-    else:
-        kernel[(programs,)](*arguments, **constants)
+    return -(-a // b)
 
 
 def expect(like: Tensor, tensor: Tensor | None, *shape: int) -> None:
@@ -73,10 +115,10 @@ def expect(like: Tensor, tensor: Tensor | None, *shape: int) -> None:
         )
 
 
-def vectors(like: Tensor, tensor: Tensor | None, groups: int, width: int) -> Tensor | None:
-    """r, s or a bias, checked and contiguous. They are small and seldom strided, so we copy."""
+def vector_strides(like: Tensor, tensor: Tensor | None, groups: int, width: int) -> tuple[int, ...]:
+    """The strides of a checked r, s or bias."""
     expect(like, tensor, groups, width)
-    return tensor if tensor is None else tensor.contiguous()
+    return (0, 0) if tensor is None else tensor.stride()
 
 
 def weight_strides(

@@ -1,13 +1,11 @@
 """The product. Each program takes some rows of one group to some outputs."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._op.spec import Operands, Spec
-from .launch import TILES, ceil_div, dot_options, launch, vectors, weight_strides
+from .launch import Launch, ceil_div, launcher, vector_strides, weight_strides
 from .rows import (
     BATCH_DEPENDENT,
     group_size,
@@ -17,6 +15,7 @@ from .rows import (
     rows_times_columns,
     span,
 )
+from .tiles import Call
 
 
 @triton.jit
@@ -38,11 +37,13 @@ def _routed_tile(
 
 @triton.jit(do_not_specialize=[*BATCH_DEPENDENT, "tiles_a_group"])
 def _product(
-    x: tensor, x_group: tensor, x_unit: tensor, x_row: tensor, x_column: tensor,
-    y: tensor, y_group: tensor, y_unit: tensor, y_row: tensor, y_column: tensor,
-    weight: tensor, weight_group: tensor, weight_output: tensor, weight_input: tensor,
-    input_scale: tensor, output_scale: tensor, bias: tensor,
-    order: tensor, starts: tensor, groups: tensor, run: tensor, total: tensor,
+    x: tensor, y: tensor, weight: tensor, r: tensor, s: tensor, bias: tensor,
+    order: tensor, starts: tensor,
+    x_group: tensor, x_unit: tensor, x_row: tensor, x_column: tensor,
+    y_group: tensor, y_unit: tensor, y_row: tensor, y_column: tensor,
+    weight_group: tensor, weight_output: tensor, weight_input: tensor,
+    r_group: tensor, r_input: tensor, s_group: tensor, s_output: tensor,
+    bias_group: tensor, bias_output: tensor, groups: tensor, run: tensor, total: tensor,
     inputs: tensor, outputs: tensor, tiles_a_group: tensor,
     STACKED: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
@@ -66,44 +67,35 @@ def _product(
             weight + group * weight_group + columns * weight_output,
             column_inside,
             weight_input,
-            None if input_scale is None else input_scale + group * inputs,
+            None if r is None else r + group * r_group,
+            r_input,
             inputs,
             DEPTH,
             PRECISION,
             False,
         )
-        vector = group * outputs + columns
-        if output_scale is not None:
-            z *= tl.load(output_scale + vector, column_inside).to(tl.float32)[None, :]
+        if s is not None:
+            scale = tl.load(s + group * s_group + columns * s_output, column_inside)
+            z *= scale.to(tl.float32)[None, :]
         if bias is not None:
-            z += tl.load(bias + vector, column_inside).to(tl.float32)[None, :]
+            shift = tl.load(bias + group * bias_group + columns * bias_output, column_inside)
+            z += shift.to(tl.float32)[None, :]
         at = y + group * y_group * y_unit + rows[:, None] * y_row + columns[None, :] * y_column
         tl.store(at, z, row_inside[:, None] & column_inside[None, :])
 
 
-def product(spec: Spec, operands: Operands, y: Tensor) -> None:
-    """If y has one stack where there are several groups, it gets their sum."""
-    x, weight, r, s, bias, _ = operands
-    groups, inputs, outputs = spec.groups, x.shape[-1], y.shape[-1]
-    if spec.layout == "stacked" and y.shape[1] < groups:
-        each = y.new_empty(y.shape[0], groups, outputs)
-        product(spec, operands, each)
-        torch.sum(each, 1, keepdim=True, out=y)
-        return
-
-    tile, grouping = TILES["product", x.element_size()], grouping_of(spec, operands)
-    second_run = min(max(grouping.total - groups * grouping.run, 0), grouping.run)
-    tiles_a_group = ceil_div(grouping.run + second_run, tile.height)
-    is_routed = spec.layout == "routed"
-    tiles = grouping.total // tile.height + groups if is_routed else groups * tiles_a_group
-    launch(
-        _product, tiles * ceil_div(outputs, tile.width), x,
-        x, *row_strides(groups, x, x),
-        y, *row_strides(groups, x, y),
-        weight, *weight_strides(x, weight, groups, outputs, inputs),
-        vectors(x, r, groups, inputs),
-        vectors(x, s, groups, outputs),
-        vectors(x, bias, groups, outputs),
-        *grouping, inputs, outputs, tiles_a_group,
-        STACKED=spec.layout == "stacked", **dot_options(tile, x),
+@launcher(_product)
+def product(call: Call, x: Tensor, y: Tensor, weight: Tensor, *rest: Tensor | None) -> Launch:
+    (spec, target), (r, s, bias, _, _) = call, rest
+    inputs, outputs, tile = x.shape[-1], y.shape[-1], target.tile("product")
+    groups, run, total = grouping_of(spec, len(x))
+    tiles_a_group = ceil_div(run + min(max(total - groups * run, 0), run), tile.height)
+    tiles = total // tile.height + groups if spec.layout == "routed" else groups * tiles_a_group
+    numbers = (
+        *row_strides(groups, x, x), *row_strides(groups, x, y),
+        *weight_strides(x, weight, groups, outputs, inputs), *vector_strides(x, r, groups, inputs),
+        *vector_strides(x, s, groups, outputs), *vector_strides(x, bias, groups, outputs),
+        groups, run, total, inputs, outputs, tiles_a_group,
+        spec.layout == "stacked", tile.height, tile.width, tile.depth, target.dot_precision,
     )  # fmt: skip
+    return Launch(tiles * ceil_div(outputs, tile.width), numbers, tile.warps, tile.stages)

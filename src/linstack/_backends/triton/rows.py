@@ -1,39 +1,22 @@
 """How kernels find the rows of a group, in each layout, and multiply them."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._op.spec import Operands, Spec
-from .sort import sort_rows
+from ..._op.spec import Spec
 
 # Triton compiles anew when an integer argument becomes 1 or a multiple of 16. These arguments
 # change with the batch size, so the kernels tell Triton not to look at their values.
 BATCH_DEPENDENT = ["run", "total", "x_group", "y_group"]
 
 
-class Grouping(NamedTuple):
-    """The kernels' arguments of these names. Stacked rows count as one run for each group."""
-
-    order: Tensor | None
-    starts: Tensor | None
-    groups: int
-    run: int
-    total: int
-
-
-def grouping_of(spec: Spec, operands: Operands) -> Grouping:
-    groups, rows, routing = spec.groups, operands.x.shape[0], operands.routing
-    if routing is not None:
-        if routing.order is None:
-            sort_rows(routing, groups)
-        return Grouping(routing.order, routing.starts, groups, run=0, total=rows)
+def grouping_of(spec: Spec, rows: int) -> tuple[int, int, int]:
+    """The kernels' `groups`, `run` and `total`. Stacked rows count as one run for each group."""
     if spec.layout == "stacked":
-        return Grouping(None, None, groups, run=rows, total=rows * groups)
-    return Grouping(None, None, groups, spec.run, total=rows)
+        return spec.groups, rows, rows * spec.groups
+    return spec.groups, spec.run, rows
 
 
 def row_strides(groups: int, x: Tensor, rows: Tensor) -> tuple[int, int, int, int]:
@@ -89,9 +72,19 @@ def span(tile: tensor, SIZE: tl.constexpr) -> tensor:
 
 
 @triton.jit
+def block_at(rows: tensor, row_inside: tensor, offsets: tensor, column_inside: tensor) -> tensor:
+    """A block, from a pointer to each row and an offset for each column. Zeros pad it."""
+    inside = row_inside[:, None] & column_inside[None, :]
+    return tl.load(rows[:, None] + offsets[None, :], inside, 0)
+
+
+@triton.jit
 def dot(a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr) -> tensor:
-    if PRECISION == "widened":  # The interpreter cannot multiply bfloat16.
-        sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
+    if PRECISION == "widened":
+        # The interpreter cannot multiply bfloat16. In float32 its rounding would depend on a row's
+        # place in the tile, which that of the tensor cores does not.
+        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        sums += tl.dot(a, b, out_dtype=tl.float64).to(tl.float32)
     else:
         sums = tl.dot(a, b, sums, input_precision=PRECISION)
     return sums
@@ -106,6 +99,7 @@ def rows_times_columns(
     column_inside: tensor,
     weight_input: tensor,
     input_scale: tensor,
+    scale_input: tensor,
     inputs: tensor,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -117,11 +111,10 @@ def rows_times_columns(
     for first in range(0, 1 if ONE_STEP else inputs, DEPTH):
         k = first + tl.arange(0, DEPTH)
         deep, k = k < inputs, k.to(tl.int64)
-        a = tl.load(x_rows[:, None] + k[None, :] * x_column, row_inside[:, None] & deep[None, :], 0)
-        b_at = weight_columns[None, :] + k[:, None] * weight_input
-        b = tl.load(b_at, column_inside[None, :] & deep[:, None], 0)
+        a = block_at(x_rows, row_inside, k * x_column, deep)
+        b = block_at(weight_columns, column_inside, k * weight_input, deep)
         if input_scale is not None:
-            scale = tl.load(input_scale + k, deep, 0).to(tl.float32)
+            scale = tl.load(input_scale + k * scale_input, deep, 0).to(tl.float32)
             a = (a.to(tl.float32) * scale[None, :]).to(b.dtype)
-        sums = dot(a, b, sums, PRECISION)
+        sums = dot(a, tl.trans(b), sums, PRECISION)
     return sums

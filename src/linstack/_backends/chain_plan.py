@@ -1,0 +1,135 @@
+"""What the plans of a chain have in common on every backend, and their `autograd.Function`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._op.chain import DROPOUTS, PRODUCTS, Chain, Tensors, outputs_of, plain
+from .._torch.calls import bare_apply, is_lazy_zero, mode_of
+from .results import Form
+
+Results = tuple[Tensor | None, ...]
+
+
+class ChainPlan:
+    """How one chain runs on tensors of given shapes. It holds no tensors."""
+
+    # Whether the passes call operators, for which torch's dispatcher unwraps any kind of tensor.
+    calls_operators = False
+
+    def __init__(self, chain: Chain, x: Tensor, tensors: Tensors) -> None:
+        self.chain = chain
+        self.rows = x.numel() // x.shape[-1] // (x.shape[-2] if chain.member_dim else chain.groups)
+        self.product_widths: dict[int, int] = {}  # The key is the step's position.
+        self._mask_forms: dict[int, Form] = {}
+        # Results lie in memory as those of the separate layers do. That decides which value gets
+        # which of torch's random numbers, in this chain and after it.
+        width, by_group = x.shape[-1], False
+        for position, (step, tensor) in enumerate(zip(chain.steps, tensors, strict=True)):
+            if step.kind in PRODUCTS and tensor is not None:
+                width, by_group = outputs_of(step, tensor.shape), step.members is not None
+                self.product_widths[position] = width
+            elif step.kind == "norm":
+                by_group = False
+            elif step.kind == "masked dropout":
+                self._mask_forms[position] = form_of(chain.shape_of(x.shape, width), by_group)
+        self._shape, self._strides = form_of(chain.shape_of(x.shape, width), by_group)
+        self.has_dropout = any(step.kind in DROPOUTS for step in chain.steps)
+        shapes = [() if tensor is None else tuple(tensor.shape) for tensor in tensors]
+        shapes.insert(0, chain.shape_of(x.shape, x.shape[-1]))
+        self._gradient_forms = [form_of(shape, by_group=False) for shape in shapes]
+
+    def with_noise(self, x: Tensor, tensors: Tensors) -> Tensors:
+        """`tensors`, with a mask or a seed for each dropout from torch's generator."""
+        tensors, seed = list(tensors), None
+        for position, step in enumerate(self.chain.steps):
+            if step.kind == "masked dropout":
+                mask = x.new_empty_strided(*self._mask_forms[position], dtype=torch.uint8)
+                tensors[position] = self.chain.grouped(mask.bernoulli_(1 - step.number))
+            elif step.kind == "seeded dropout":
+                if seed is None:
+                    seed = torch.randint((1 << 63) - 1, (1,), device=x.device)
+                tensors[position] = seed
+        return tuple(tensors)
+
+    def empty_result(self, x: Tensor) -> Tensor:
+        return x.new_empty_strided(self._shape, self._strides)
+
+    def torch_keeps_input(self, tensors: Tensors) -> bool:
+        """Whether the separate layers surely keep x for their backward pass too."""
+        first = tensors[0]
+        return self.chain.steps[0].kind == "norm" if first is None else first.requires_grad
+
+    def empty_gradients(self, x: Tensor, needed: tuple[bool, ...]) -> Results:
+        """Where the groups share x, each of them gets its own gradient of it."""
+        pairs = zip(self._gradient_forms, needed, strict=True)
+        return tuple([x.new_empty_strided(*form) if need else None for form, need in pairs])
+
+    def infer(self, x: Tensor, tensors: Tensors) -> Tensor:
+        """The forward pass where no backward pass will follow."""
+        raise NotImplementedError
+
+    def forward(
+        self, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """The result, and what the backward pass will read.
+
+        `needed` has a flag for the gradient of x, and then one for each tensor.
+        """
+        raise NotImplementedError
+
+    def backward(
+        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: tuple[bool, ...]
+    ) -> Results:
+        raise NotImplementedError
+
+
+def form_of(shape: Sequence[int], by_group: bool) -> Form:
+    """Contiguous, except that `by_group` puts dim -2 outermost in memory."""
+    dims = list(range(len(shape)))
+    if by_group:
+        dims.insert(0, dims.pop(-2))
+    strides, stride = [1] * len(shape), 1
+    for dim in reversed(dims):
+        strides[dim], stride = stride, stride * shape[dim]
+    return Form(shape, tuple(strides))
+
+
+class _Chained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: ChainPlan, x: Tensor, *tensors: Tensor | None) -> Tensor:
+        y, kept = plan.forward(x, tensors, ctx.needs_input_grad[1:])
+        ctx.save_for_backward(x, *tensors, kept)
+        ctx.plan = plan
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Results:
+        if is_dynamo_compiling():  # Compiled code has started the backward pass of an eager call.
+            return torch.compiler.disable(_Chained.backward)(ctx, dy)
+        plan, needed, saved = ctx.plan, ctx.needs_input_grad[1:], ctx.saved_tensors
+        x, tensors, kept = saved[0], saved[1:-1], saved[-1]
+        is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
+        if is_readable and not torch.is_grad_enabled():
+            # Autograd sums the gradient of an x that the groups share.
+            return None, *plan.backward(x, tensors, kept, dy, needed)
+        return None, *replayed(plan.chain, (x, *tensors), dy, needed)
+
+
+# It takes a plan, x and then each step's tensor.
+run_with_autograd = bare_apply(_Chained)
+
+
+def replayed(chain: Chain, inputs: Tensors, dy: Tensor, needed: Sequence[bool]) -> Results:
+    """Repeat the chain in plain torch, with the same masks, and let autograd differentiate that."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep apart inputs that are one tensor, or that were computed from each other.
+        views: list[Any] = [t if t is None else t.view_as(t) for t in inputs]
+        y = plain(chain, views[0], views[1:])
+    wanted = [view for view, need in zip(views, needed, strict=True) if need]
+    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+    return tuple(next(found) if need else None for need in needed)

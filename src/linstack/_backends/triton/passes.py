@@ -1,0 +1,43 @@
+"""The product and the head as a `Kernel`, which folds only stacked rows."""
+
+import torch
+from torch import Tensor
+
+from ..._op.spec import Gradients, Operands, Spec
+from . import head
+from .outer import outer_product
+from .product import product
+from .sort import sort_rows
+from .tiles import Target
+
+
+class Passes:
+    def __init__(self, precision: str, capability: tuple[int, int]) -> None:
+        self._target = Target(precision, capability)
+
+    def forward(self, spec: Spec, operands: Operands, y: Tensor) -> None:
+        x, weight, r, s, bias, routing = operands
+        if spec.epilogue.fold:
+            return head.fold((spec, self._target), x, weight, bias, y)
+        order, starts = (None, None) if routing is None else sort_rows(routing, spec.groups)
+        product((spec, self._target), x, y, weight, r, s, bias, order, starts)
+
+    def backward(
+        self, spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
+    ) -> None:
+        (x, weight, r, s, bias, routing), call = operands, (spec, self._target)
+        if spec.epilogue.fold:
+            return head.backward(call, x, weight, bias, y, dy, into)
+        sort = (None, None) if routing is None else sort_rows(routing, spec.groups)
+        if into.x is not None:
+            is_shared = spec.layout == "stacked" and into.x.shape[1] < spec.groups
+            dx = x.new_empty(len(x), spec.groups, x.shape[2]) if is_shared else into.x
+            product(call, dy, dx, weight.mT, s, r, None, *sort)
+            if is_shared:
+                torch.sum(dx, 1, keepdim=True, out=into.x)
+        if into.weight is not None and not into.weight.is_contiguous():
+            outer_product(
+                call, dy, x, weight.mT, s, r, *sort, into=Gradients(weight=into.weight.mT)
+            )
+            into = into._replace(weight=None)
+        outer_product(call, x, dy, weight, r, s, *sort, into=into)
