@@ -12,7 +12,7 @@ CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi everything-installed quick test test-drvi test-pretrained test-large test-oldest \
 	sanitize sanitize-quick lint dist cross demo demo-drvi bench bench-quick bench-steps \
-	bench-models gpu
+	bench-models gpu gpu-counts
 
 setup: $(VENV)/.linstack
 
@@ -143,9 +143,7 @@ bench-models: scvi
 	$(BIN)/python -m benchmarks drvi drvi-per-split --output results/models.md
 
 gpu: setup
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(TEST)
-	set -e; for dtype in float32 bfloat16; do for rows in 1 16; do \
-		$(BIN)/python -m benchmarks dense rank-1 routed logsumexp-shared logsumexp-per-stack \
-			--device cuda --dtype $$dtype --rows $$rows --output results/gpu-$$dtype-$$rows.md; \
-	done; done
+	$(BIN)/python -m benchmarks.gpu
+
+gpu-counts: setup
+	$(BIN)/python -m benchmarks.gpu.counts

@@ -99,7 +99,7 @@ def main() -> None:
         shapes = [(rows * options.rows, *rest) for rows, *rest in shapes]
         progress = tqdm(shapes, table.name, leave=False, disable=None)
         rows = [_measure(table, shape, like, options) for shape in progress]
-        targets = table.targets if options.device.type == "cpu" else table.gpu_targets
+        targets = table.targets if options.device.type == "cpu" else ()
         parts.append(report.section(table, rows, targets))
         print(parts[-1], flush=True)
         options.output.write_text("\n".join(parts))

@@ -42,6 +42,12 @@ class Candidate:
         compiled = {name: torch.compile(f, dynamic=False) for name, f in calls.items() if f}
         return dataclasses.replace(self, **compiled)
 
+    def without_optimizer(self) -> "Candidate":
+        if self.optimizer is None:
+            return self
+        parameters = self.optimizer.param_groups[0]["params"]
+        return dataclasses.replace(self, optimizer=None, parameters=parameters)
+
     def context(self) -> contextlib.AbstractContextManager[None]:
         return linstack.use_backend(self.backend) if self.backend else contextlib.nullcontext()
 
@@ -89,7 +95,6 @@ class Table:
     columns: Sequence[str]  # the peers that get a column of their own; first the original
     compiled: Sequence[str] = ()  # the candidates that also run under torch.compile
     targets: Sequence[Target] = ()
-    gpu_targets: Sequence[Target] = ()
     weighs_compiled: bool = False  # whether to measure our memory under torch.compile too
     backends: bool = True  # whether to time each backend too, forced by name
     scaling: bool = False  # the later shapes are ten times the first along one axis

@@ -92,7 +92,6 @@ DENSE = _table(
     ],
     compiled=(OURS, "original", "TabM"),
     targets=_TARGETS,
-    gpu_targets=[Target("original", "train", 1, every_shape=True)],
 )
 _ODD = (1, 3, 100, 101)
 ODD_WIDTHS = _table(

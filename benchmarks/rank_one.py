@@ -82,7 +82,6 @@ RANK_ONE = _table(
     ],
     compiled=(OURS, "original", "TabM"),
     targets=_TARGETS,
-    gpu_targets=[Target("original", "train", 1.5), _near_the_floor("train", 1.15)],
 )
 RANK_ONE_OTHER = _table(
     "rank-1-other",

@@ -47,7 +47,6 @@ def build(shape: Shape, like: dict[str, Any], shared: bool, reduce: str) -> Case
 
 _SHAPES = [(128, 32, 128, 2000), (128, 128, 128, 2000), (128, 32, 128, 37000)]
 _TENTH = Target("eager", "memory", 10)
-_ON_GPU = [Target("eager", "train", 2), Target("eager compiled", "train", 1)]
 
 
 def _table(
@@ -77,14 +76,12 @@ SHARED = _table(
         Target("eager", "memory", 10, remark="linstack compiled", ours=COMPILED),
     ],
     weighs_compiled=True,
-    gpu_targets=[*_ON_GPU, _TENTH],
 )
 PER_STACK = _table(
     "logsumexp-per-stack",
     False,
     "logsumexp",
     targets=[Target("eager", "forward", 1.8), Target("eager", "train", 1.3)],
-    gpu_targets=_ON_GPU,
 )
 MEAN_SHARED = _table(
     "mean-shared",

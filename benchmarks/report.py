@@ -7,7 +7,7 @@ from .results import Row, geometric_mean, reached
 from .timing import MODES
 
 
-def _markdown(header: list[str], lines: Iterable[list[str]]) -> str:
+def markdown(header: list[str], lines: Iterable[list[str]]) -> str:
     cells = [header, *lines]
     widths = [max(len(line[at]) for line in cells) for at in range(len(header))]
     cells.insert(1, ["-" * width for width in widths])
@@ -60,7 +60,7 @@ def _speeds(table: Table, rows: list[Row]) -> str:
         _pair(geometric_mean([row.ratio(peer, mode, ours) for row in rows]) for mode in MODES)
         for _, peer, ours in columns
     ]
-    return _markdown(header, [*lines, ["geometric mean", "", "", *means, ""]])
+    return markdown(header, [*lines, ["geometric mean", "", "", *means, ""]])
 
 
 def _growth(table: Table, rows: list[Row]) -> str:
@@ -70,7 +70,7 @@ def _growth(table: Table, rows: list[Row]) -> str:
 
     modes = [*MODES, "memory"]
     header = [table.axes, *(f"{mode}, times the first" for mode in modes)]
-    return _markdown(header, ([_shape(row), *(grown(row, mode) for mode in modes)] for row in rows))
+    return markdown(header, ([_shape(row), *(grown(row, mode) for mode in modes)] for row in rows))
 
 
 def _targets(targets: Sequence[Target], rows: list[Row]) -> str:
@@ -81,7 +81,7 @@ def _targets(targets: Sequence[Target], rows: list[Row]) -> str:
         scope = "worst shape" if target.every_shape else "geometric mean"
         against = target.peer + (f" ({target.remark})" if target.remark else "")
         lines.append([against, target.mode, scope, _figure(target.goal), _figure(value), verdict])
-    return _markdown(["against", "mode", "as", "target", "measured", ""], lines)
+    return markdown(["against", "mode", "as", "target", "measured", ""], lines)
 
 
 def section(table: Table, rows: list[Row], targets: Sequence[Target]) -> str:

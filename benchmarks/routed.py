@@ -95,7 +95,6 @@ ROUTED, SKEWED = (
         compiled=[OURS, "original"],
         weighs_compiled=name == "routed",
         targets=_TARGETS,
-        gpu_targets=[Target("original", "train", 20), Target("grouped_mm", "train", 1)],
     )
     for name in ("routed", "routed-skewed")
 )

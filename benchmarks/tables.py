@@ -12,12 +12,14 @@ from . import (
     routed,
     small,
     steps,
+    subsets,
 )
 
 MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
 LAYERS = [
     *MAIN,
     routed.SKEWED,
+    *subsets.TABLES,
     reduction.MEAN_SHARED,
     reduction.SUM_PER_STACK,
     reduction.SUM_OF_ONE_INPUT,

@@ -16,13 +16,13 @@ import pytest
 import torch
 
 import linstack
-from benchmarks.extensions import load_extension, on_extension
-from benchmarks.posing import H100, posing_as
+from benchmarks.extensions import load_extension, on_extension, planned_anew
+from benchmarks.gpu.posing import H100, posing_as
 from linstack._backends import cpu
 from linstack._op.spec import Spec
 
 from .forms import FORMS, Form
-from .support import ROOT, SANITIZED, Backend
+from .support import ROOT, SANITIZED, Backend, large_tiles
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -113,6 +113,9 @@ def _forced(request):
             build = NATIVE if name == "cpu" else request.getfixturevalue("portable_build")
             stack.enter_context(on_extension(cpu.Extension(build, variant)))
             name = "cpu"
+        if variant == "interpreted":
+            stack.enter_context(large_tiles())
+            stack.enter_context(planned_anew())
         if variant == "posed":
             stack.enter_context(posing_as(H100))
         stack.enter_context(linstack.use_backend(name))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
@@ -170,6 +171,15 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def large_tiles():
+    """The interpreter's time goes with the number of tiles, and hardly with their size."""
+    from linstack._backends.triton.tiles import TILES, Tile
+
+    products, heads = Tile(128, 64, 32, 4, 2), Tile(128, 256, 128, 4, 2)
+    sizes = {"head": heads, "fold": Tile(256, 128, 0, 4, 2)}
+    return mock.patch.dict(TILES, {key: sizes.get(key[0].split()[-1], products) for key in TILES})
 
 
 def untouched_zeros(count):

@@ -33,6 +33,8 @@ def positions(
     if isinstance(index, slice):
         picked = range(size)[index]
         return torch.arange(len(picked), device=device) * picked.step + picked.start
+    if type(index) is int and device.type != "cpu" and -size <= index < size:
+        return torch.full((), index % size, device=device)  # A CUDA graph cannot hold a copy.
     index = index if isinstance(index, Tensor) else as_tensor(name, index)
     if index.dtype in _MASKS:
         if index.dim() != 1:

@@ -73,8 +73,11 @@ def by_member(
     x: Tensor, members: int, member: indices.IndexLike, member_dim: int, mode: Mode
 ) -> Rows:
     """x is (N, ..., I), and `member` names one member for all of it, or one for each of the N."""
-    is_usual = type(member) is Tensor and member.dtype == torch.int64 and mode == "eager"
-    if member_dim or not (is_usual and member.shape == x.shape[:1]):  # type: ignore[union-attr]
+    if isinstance(member, Tensor):
+        is_valid = mode == "eager" and member.dtype == torch.int64 and member.shape == x.shape[:1]
+    else:
+        is_valid = type(member) is int
+    if member_dim or not is_valid:
         member = checked_member(x, member, member_dim)
     index = indices.positions("member", member, members, x.device, mode)
     spec, leading = Spec("routed", members), x.shape[:-1]

@@ -88,8 +88,21 @@ def kind_of(spec: Spec, signature: Signature) -> str | None:
 def region_of_wins(
     kind: str | None, precision: str, device: torch.device
 ) -> measured.Region | None:
-    is_usable = kind is not None and not failures and not absence()
-    return measured.WINS.get((capability_of(device), precision, kind or "")) if is_usable else None
+    region = measured.WINS.get((capability_of(device), precision, kind or ""))
+    if region is None or failures or absence():
+        return None
+    try:
+        kernels("passes")
+    except LaunchError as error:
+        give_up(error, is_forced=False)
+    return None if failures else region
+
+
+def has_wins_on(device: torch.device) -> bool:
+    if not measured.WINS or is_dynamo_compiling():
+        return False
+    capability = capability_of(device)
+    return any(key[0] == capability for key in measured.WINS)
 
 
 def was_faster(spec: Spec, signature: Signature) -> bool:
@@ -164,6 +177,10 @@ def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
     except LaunchError as error:
         give_up(error, is_forced)
         return fallback
+    is_head = spec.layout == "stacked" and spec.epilogue.fold is not None
+    is_for_memory = is_head and not (is_forced or was_faster(spec, signature))
+    if is_for_memory and not kernel.folds_cheaply(*signature.weight_shape[-2:]):
+        return fallback  # Chunks save memory too.
     # A tile needs rows that share a weight, and a fused fold needs rows that share a result.
     if spec.layout == "routed" and spec.epilogue.fold:
         kernel = ChunkedFold(kernel)
@@ -182,7 +199,7 @@ def obstacle_to_chains(x: Tensor, is_forced: bool) -> str | None:
         return "Inductor fuses them by itself"
     if is_forced:
         return refusal_of(x.dtype, x.device)
-    if measured.WINS and region_of_wins("run", _precision_for(x), x.device):
+    if has_wins_on(x.device) and region_of_wins("run", _precision_for(x), x.device):
         return refusal_of(x.dtype, x.device)
     return (
         "its fused kernels were not measured to be faster on this device and in this precision. "

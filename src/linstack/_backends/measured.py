@@ -1,6 +1,6 @@
 """Where Triton's kernels were measured to beat torch's operators, forward and in training.
 
-`python -m benchmarks.gpu.summary` writes `WINS` from the runs in benchmarks/gpu/runs.
+`python -m benchmarks.gpu.summary --select` writes `WINS` from the runs in benchmarks/gpu/runs.
 """
 
 from typing import NamedTuple

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .._op.plan import Plan, run_with_autograd
 from .._op.spec import Gradients, Operands
+from .._torch.calls import unviewed
+from .shortage import LEAST_BYTES
 
 # A member gets a weight and a call of its own only if its input and output have this many elements,
 # and this many for each element of the weight.
@@ -54,6 +56,9 @@ def rank_one_convolution(operands: Operands, geometry: Geometry) -> Tensor:
         parts = zip(x.chunk(len(r)), factors, biases, strict=True)
         results = [torch.convolution(block, weight * f, b, *geometry) for block, f, b in parts]
         return results[0] if len(results) == 1 else torch.cat(results)
+    if not x.is_cpu and x.nbytes <= LEAST_BYTES:  # Keeping x * r then beats launching it again.
+        z = torch.convolution(_in_blocks(x, r), weight, None, *geometry)
+        return unviewed(_in_blocks(z, s, bias))
     if torch.is_grad_enabled():
         # With two plans, autograd can free z before the convolution's backward pass begins.
         z = run_with_autograd(_ScaleThenConvolve(x, weight, geometry), *Operands(x, weight, r))
@@ -89,6 +94,12 @@ def _scaled(
     if bias is not None:
         blocks.add_(_spread(bias, x))
     return out
+
+
+def _in_blocks(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `_scaled`, for autograd to follow."""
+    blocks = _blocks(x, scale.shape[0]) * _spread(scale, x)
+    return (blocks if bias is None else blocks.add_(_spread(bias, x))).flatten(0, 1)
 
 
 def _block_sums(x: Tensor, count: int) -> Tensor:

@@ -127,6 +127,11 @@ def form_by_hand(
     return by_hand.form_for(spec, signature, card, is_compiled)
 
 
+def runs_plain_torch(x: Tensor) -> bool:
+    """Whether a dense or rank-1 layer is sure to get only torch's usual operators for x."""
+    return not x.is_cpu and forced.name == "auto" and not gpu.has_wins_on(x.device)
+
+
 def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
     is_forced = name != "auto"
     if is_forced and (reason := _BACKENDS[name].refusal(spec, signature)):

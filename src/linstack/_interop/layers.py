@@ -1,7 +1,8 @@
 """Faster `forward` methods for other packages' layers.
 
 Each handles the calls on which linstack and the original agree. For any other it returns None, and
-the original runs, with its own results and errors.
+the original runs, with its own results and errors. So it does where linstack would only launch the
+same operators after more Python.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.selection import runs_plain_torch
 from .._torch.modules import bare_weight
 from ..functional import batch_linear, stacked_linear
 
@@ -27,7 +29,7 @@ def stacked_linear_layer(
     if not (_is_plain_index(output_subset, False) and _is_plain_index(stack_subset, True)):
         return None
     weight = layer.weight
-    if stack_subset is None and x.shape[-2:-1] != weight.shape[:1]:
+    if stack_subset is None and (x.shape[-2:-1] != weight.shape[:1] or runs_plain_torch(x)):
         return None
     return stacked_linear(
         x, weight, layer.bias, output_subset=output_subset, stack_subset=stack_subset
@@ -43,13 +45,13 @@ def torch_uncertainty_batch_linear(layer: Any, inputs: Tensor) -> Tensor | None:
 
 def tabm_linear_ensemble(layer: Any, x: Tensor) -> Tensor | None:
     weight = layer.weight
-    if x.dim() != 3 or x.shape[1] != weight.shape[0]:
+    if x.dim() != 3 or x.shape[1] != weight.shape[0] or runs_plain_torch(x):
         return None
     return stacked_linear(x, weight.mT, layer.bias)
 
 
 def tabm_linear_batch_ensemble(layer: Any, x: Tensor) -> Tensor | None:
-    if x.dim() != 3:
+    if x.dim() != 3 or runs_plain_torch(x):
         return None
     return batch_linear(x, layer.weight, layer.r, layer.s, layer.bias, member_dim=-2)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from .._arguments import checks, rows
+from .._arguments import checks, rows, subsets
 from .._arguments.casts import promoted
 from .._arguments.indices import IndexLike
 from .._core.convolution import Geometry, plain_scaled, rank_one_convolution, weight_factors
@@ -73,10 +73,14 @@ class _BatchConv(RankOneLayer):
         conv, r, s, bias = attributes(self, self.child_name, "r_group", "s_group", "bias")
         checks.check_images(inputs, r, self.spatial_dims)
         x, weight = promoted(inputs, r.dtype), bare_weight(conv, self.child_class)
-        is_eager = mode_of(x, weight, r, s, bias) == "eager" and not any_autocast_enabled()
+        mode = mode_of(x, weight, r, s, bias)
+        is_eager = mode == "eager" and not any_autocast_enabled()
         is_fast = weight is not None and is_eager and x.numel() and not x.is_complex()
         geometry = _geometry(conv) if is_fast else None
-        if geometry is None or member is not None or len(x) % len(r):
+        picks = member is not None and not x.is_cpu
+        if picks and (picked := subsets.of_members(x, member, 0, mode, r, s, bias)):
+            r, s, bias = picked
+        elif geometry is None or member is not None or len(x) % len(r):
             index = rows.member_of_each_row(x.shape[0], r.shape[0], x.device, member)
             index = index[:1] if geometry and isinstance(member, int) else index
             r, s, bias = gathered(index, r, s, bias)

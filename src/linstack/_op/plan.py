@@ -67,11 +67,12 @@ class _Planned(torch.autograd.Function):
             return torch.compiler.disable(_Planned.backward)(ctx, dy)
         x, weight, r, s, bias, y, *kept = ctx.saved_tensors
         plan, needed = ctx.plan, ctx.needs_input_grad[1:6]
-        x = _stand_in(plan.shapes[0], dy) if x is None else x
-        weight = _stand_in(plan.shapes[1], dy) if weight is None else weight
-        operands = Operands(x, weight, r, s, bias, ctx.routing)
         is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
-        if not is_readable or torch.is_grad_enabled():
+        replays = torch.is_grad_enabled() or not is_readable
+        x = _stand_in(plan.shapes[0], dy, replays) if x is None else x
+        weight = _stand_in(plan.shapes[1], dy, replays) if weight is None else weight
+        operands = Operands(x, weight, r, s, bias, ctx.routing)
+        if replays:
             return None, *replayed(plan, plan.plain, operands, dy, needed), None
         if not kept:
             return None, *plan.backward(operands, y, dy, needed), None
@@ -86,9 +87,10 @@ class _Planned(torch.autograd.Function):
 run_with_autograd = bare_apply(_Planned)
 
 
-def _stand_in(shape: Sequence[int], dy: Tensor) -> Tensor:
-    """Zeros in place of an operand that was not kept. No gradient that is needed depends on it."""
-    return torch.zeros((), dtype=dy.dtype, device=dy.device).expand(shape)
+def _stand_in(shape: Sequence[int], dy: Tensor, is_read: bool = True) -> Tensor:
+    """In place of an operand that was not kept. No gradient that is needed depends on it."""
+    new = torch.zeros if is_read else torch.empty  # On a GPU, filling it takes a launch.
+    return new((), dtype=dy.dtype, device=dy.device).expand(shape)
 
 
 def replayed(

@@ -121,5 +121,6 @@ def _logsumexp(z: Tensor) -> Tensor:
     sums = (z - top.nan_to_num(0, 0, 0)).exp_().sum(1, dtype=z.dtype)
     # The largest term adds 1, so this changes only a sum of nothing but -inf. That keeps its
     # gradient from being 0 / 0. Autograd need not follow the change, and so spends no launch on it.
-    sums.detach().clamp_min_(1)
+    if sums.requires_grad:
+        sums.detach().clamp_min_(1)
     return sums.log().add_(top.squeeze(1))

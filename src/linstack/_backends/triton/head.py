@@ -1,10 +1,14 @@
 """Folds of stacked rows, in kernels that store neither the product z nor its gradient.
 
 The forward kernel takes a tile of the result through the stacks. Each backward kernel holds a tile
-of one gradient, and streams the other operand past it. All three compute z in the same tiles and
-steps, so that they agree bit for bit: the exponential would magnify any difference.
+of one gradient, and streams the other operand past it. All three add up z in the same steps, so that
+they agree bit for bit: the exponential would magnify any difference.
+
+What a kernel holds is the left operand of its products, which lets their results stay in registers.
+So two of the three compute the transpose of z.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -13,15 +17,16 @@ from torch import Tensor
 from triton.language import tensor
 
 from ..._op import caches
-from ..._op.spec import Gradients
+from ..._op.spec import Gradients, Operands
 from .launch import Launch, ceil_div, expect, launcher, vector_strides, weight_strides
 from .rows import block_at, dot, row_strides, rows_times_columns, span
 from .shares import add_up, room_for, share
-from .tiles import PROGRAMS, Call, Tile
+from .tiles import PROGRAMS, Call, Target, Tile
 
 _BATCH_DEPENDENT = ["x_group", "rows", "parts", "bands"]
 # If a tile's depth does not cover the inputs, z takes steps of this many.
 _STEP = 32
+_MOST_OUTPUTS = (1 << 31) - (1 << 10)  # The kernels count them in 32 bits.
 
 
 @triton.jit(do_not_specialize=["x_group", "rows"])
@@ -29,25 +34,27 @@ def _fold(
     x: tensor, weight: tensor, bias: tensor, y: tensor,
     x_group: tensor, x_unit: tensor, x_row: tensor, x_column: tensor,
     weight_group: tensor, weight_output: tensor, weight_input: tensor,
-    bias_group: tensor, bias_output: tensor,
-    rows: tensor, stacks: tensor, inputs: tensor, outputs: tensor,
-    LOGSUMEXP: tl.constexpr, SHARED: tl.constexpr, ONE_STEP: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    bias_group: tensor, bias_output: tensor, inputs: tensor, output_units: tensor,
+    rows: tensor, stacks: tensor, LOGSUMEXP: tl.constexpr, SHARED: tl.constexpr,
+    UNIT: tl.constexpr, ONE_STEP: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, row_tiles = tl.program_id(0), tl.cdiv(rows, HEIGHT)
-    results, columns = span(program % row_tiles, HEIGHT), span(program // row_tiles, WIDTH)
+    outputs = output_units * UNIT
+    program, row_tiles = tl.program_id(0), tl.cdiv(rows, WIDTH)
+    results, columns = span(program % row_tiles, WIDTH), span(program // row_tiles, HEIGHT)
     row_inside, column_inside = results < rows, columns < outputs
     largest = tl.full((HEIGHT, WIDTH), float("-inf"), tl.float32)
     sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for stack in range(program.to(tl.int64) * 0, stacks):
         z = rows_times_columns(
-            x + stack * x_group * x_unit + results * x_row, row_inside, x_column,
             weight + (0 if SHARED else stack * weight_group) + columns * weight_output,
-            column_inside, weight_input, None, 0, inputs, STEP, PRECISION, ONE_STEP,
+            column_inside, weight_input,
+            x + stack * x_group * x_unit + results * x_row, row_inside, x_column,
+            None, 0, inputs, STEP, PRECISION, ONE_STEP, SWAPPED=True,
         )  # fmt: skip
         if bias is not None:
             at = bias + stack * bias_group + columns * bias_output
-            z += tl.load(at, column_inside, 0).to(tl.float32)[None, :]
+            z += tl.load(at, column_inside, 0).to(tl.float32)[:, None]
         if LOGSUMEXP:  # The sums are relative to the largest term so far.
             leads = z > largest
             # The test for equality avoids inf - inf.
@@ -56,38 +63,33 @@ def _fold(
             largest = tl.where(leads, z, largest)
         else:
             sums += z
-    at = y + results[:, None] * outputs + columns[None, :]
-    inside = row_inside[:, None] & column_inside[None, :]
+    at = y + results[None, :] * outputs + columns[:, None]
+    inside = row_inside[None, :] & column_inside[:, None]
     tl.store(at, largest + tl.log(sums) if LOGSUMEXP else sums, inside)
 
 
 @triton.jit
-def _z_gradient(
-    a: tensor, b: tensor, x_rows: tensor, x_column: tensor,
-    weight_columns: tensor, weight_input: tensor, bias_columns: tensor,
-    y: tensor, dy: tensor, dy_row: tensor, dy_column: tensor,
-    results: tensor, row_inside: tensor, columns: tensor, inputs: tensor, outputs: tensor,
-    ONE_STEP: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+def _product_again(
+    a: tensor, a_rows: tensor, a_inside: tensor, a_input: tensor,
+    b: tensor, b_rows: tensor, b_inside: tensor, b_input: tensor, inputs: tensor,
+    ONE_STEP: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr, SWAPPED: tl.constexpr,
 ) -> tensor:  # fmt: skip
-    """A tile of it. With one step, a and b are the loaded tiles of x and the weight."""
-    column_inside = columns < outputs
-    dz = block_at(dy + results * dy_row, row_inside, columns * dy_column, column_inside)
-    dz = dz.to(tl.float32)
-    if y is not None:
-        if ONE_STEP:
-            z = dot(a, tl.trans(b), tl.zeros(dz.shape, tl.float32), PRECISION)
-        else:
-            z = rows_times_columns(
-                x_rows, row_inside, x_column, weight_columns, column_inside, weight_input,
-                None, 0, inputs, STEP, PRECISION, False,
-            )  # fmt: skip
-        if bias_columns is not None:
-            z += tl.load(bias_columns, column_inside, 0).to(tl.float32)[None, :]
-        total = block_at(y + results * outputs, row_inside, columns, column_inside)
-        # Where every term is -inf, each gets a gradient of zero.
-        dz *= tl.exp(z - tl.where(total == float("-inf"), 0, total))
-        dz = tl.where(row_inside[:, None] & column_inside[None, :], dz, 0)
-    return dz
+    """A tile of a @ b.T. With one step, the tiles that the caller has loaded are the whole rows."""
+    if ONE_STEP:
+        z = dot(a, tl.trans(b), tl.zeros((a.shape[0], b.shape[0]), tl.float32), PRECISION, SWAPPED)
+    else:
+        z = rows_times_columns(
+            a_rows, a_inside, a_input, b_rows, b_inside, b_input,
+            None, 0, inputs, STEP, PRECISION, False, SWAPPED,
+        )  # fmt: skip
+    return z
+
+
+@triton.jit
+def _totals(y: tensor, inside: tensor) -> tensor:
+    """Where every term is -inf, a total of 0 gives each a gradient of zero."""
+    totals = tl.load(y, inside, 0)
+    return tl.where(totals == float("-inf"), 0, totals)
 
 
 @triton.jit(do_not_specialize=_BATCH_DEPENDENT)
@@ -95,34 +97,43 @@ def _x_gradient(
     x: tensor, weight: tensor, bias: tensor, y: tensor, dy: tensor, dx: tensor,
     x_group: tensor, x_unit: tensor, x_row: tensor, x_column: tensor,
     weight_group: tensor, weight_output: tensor, weight_input: tensor,
-    bias_group: tensor, bias_output: tensor, dy_row: tensor, dy_column: tensor,
-    rows: tensor, groups: tensor, terms: tensor, inputs: tensor, outputs: tensor, parts: tensor,
-    ONE_STEP: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    STEP: tl.constexpr, PRECISION: tl.constexpr,
+    bias_group: tensor, bias_output: tensor, inputs: tensor, output_units: tensor,
+    rows: tensor, groups: tensor, terms: tensor, parts: tensor,
+    UNIT: tl.constexpr, ONE_STEP: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has some rows of one group, some of their inputs, and a part of the outputs."""
+    outputs = output_units * UNIT
     program, strips, row_tiles = tl.program_id(0), tl.cdiv(inputs, DEPTH), tl.cdiv(rows, HEIGHT)
     k, program = span(0 * program if ONE_STEP else program % strips, DEPTH), program // strips
     group, program = (program % groups).to(tl.int64), program // groups
     positions, part = span(program % row_tiles, HEIGHT), (program // row_tiles).to(tl.int64)
-    row_inside, deep = positions < rows, k < inputs
+    y_rows, row_inside, deep = (positions // terms * outputs)[:, None], positions < rows, k < inputs
     x_rows = x + group * x_group * x_unit + positions * x_row
     a = block_at(x_rows, row_inside, k * x_column, deep)
     sums = tl.zeros((HEIGHT, DEPTH), tl.float32)
     begin, end = share(part, parts, tl.cdiv(outputs, WIDTH))
-    for tile in range(begin, end):
-        columns = tile * WIDTH + tl.arange(0, WIDTH).to(tl.int64)
+    for tile in range(begin.to(tl.int32), end.to(tl.int32)):
+        columns = tile * WIDTH + tl.arange(0, WIDTH)
+        column_inside, columns = columns < outputs, columns.to(tl.int64)
+        inside = row_inside[:, None] & column_inside[None, :]
         weight_columns = weight + group * weight_group + columns * weight_output
-        b = block_at(weight_columns, columns < outputs, k * weight_input, deep)
-        dz = _z_gradient(
-            a, b, x_rows, x_column, weight_columns, weight_input,
-            None if bias is None else bias + group * bias_group + columns * bias_output,
-            y, dy, dy_row, dy_column, positions // terms, row_inside, columns, inputs, outputs,
-            ONE_STEP, STEP, PRECISION,
-        )  # fmt: skip
+        b = block_at(weight_columns, column_inside, k * weight_input, deep)
+        dz = tl.load(dy + y_rows + columns[None, :], inside, 0).to(tl.float32)
+        if y is not None:
+            z = _product_again(
+                a, x_rows, row_inside, x_column, b, weight_columns, column_inside, weight_input,
+                inputs, ONE_STEP, STEP, PRECISION, False,
+            )  # fmt: skip
+            if bias is not None:
+                at = bias + group * bias_group + columns * bias_output
+                z += tl.load(at, column_inside, 0).to(tl.float32)[None, :]
+            dz = tl.where(
+                inside, dz * tl.exp(z - _totals(y + y_rows + columns[None, :], inside)), 0
+            )
         sums = dot(dz.to(b.dtype), b, sums, PRECISION)
-    at = dx + (((part * rows + positions) * groups + group) * inputs)[:, None] + k[None, :]
-    tl.store(at, sums, row_inside[:, None] & deep[None, :])
+    target = dx + (((part * rows + positions) * groups + group) * inputs)[:, None] + k[None, :]
+    tl.store(target, sums, row_inside[:, None] & deep[None, :])
 
 
 @triton.jit(do_not_specialize=_BATCH_DEPENDENT)
@@ -130,164 +141,177 @@ def _weight_gradient(
     x: tensor, weight: tensor, bias: tensor, y: tensor, dy: tensor, dweight: tensor, dbias: tensor,
     x_group: tensor, x_unit: tensor, x_row: tensor, x_column: tensor,
     weight_group: tensor, weight_output: tensor, weight_input: tensor,
-    bias_group: tensor, bias_output: tensor, dy_row: tensor, dy_column: tensor,
-    rows: tensor, groups: tensor, terms: tensor, inputs: tensor, outputs: tensor,
-    parts: tensor, bands: tensor,
-    ONE_STEP: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    STEP: tl.constexpr, PRECISION: tl.constexpr,
+    bias_group: tensor, bias_output: tensor, inputs: tensor, output_units: tensor,
+    rows: tensor, stacks: tensor, bands: tensor, parts: tensor, ONE_STACK: tl.constexpr,
+    UNIT: tl.constexpr, ONE_STEP: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has a tile of one weight, a band of the groups that use it, and some rows."""
-    program, column_tiles = tl.program_id(0), tl.cdiv(outputs, WIDTH)
+    """A program has a tile of one weight, a band of the stacks that use it, and some rows.
+
+    It can sum the bias gradient only if each band is `ONE_STACK`.
+    """
+    outputs = output_units * UNIT
+    program, column_tiles = tl.program_id(0), tl.cdiv(outputs, HEIGHT)
     strips = 1 if ONE_STEP or dweight is None else tl.cdiv(inputs, DEPTH)
     strip, program = program % strips, program // strips
     band, program = (program % bands).to(tl.int64), program // bands
-    columns, part = span(program % column_tiles, WIDTH), (program // column_tiles).to(tl.int64)
+    columns, part = span(program % column_tiles, HEIGHT), (program // column_tiles).to(tl.int64)
     k = span(strip, DEPTH)
     column_inside, deep = columns < outputs, k < inputs
     weight_columns = weight + band * weight_group + columns * weight_output
-    b = block_at(weight_columns, column_inside, k * weight_input, deep)
-    sums = tl.zeros((WIDTH, DEPTH), tl.float32)
-    first_group, end_group = share(band, bands, groups)
-    begin, end = share(part, parts, tl.cdiv(rows, HEIGHT))
-    for group in range(first_group, end_group):
-        bias_sums = tl.zeros((WIDTH,), tl.float32)
-        for tile in range(begin, end):
-            positions = tile * HEIGHT + tl.arange(0, HEIGHT).to(tl.int64)
-            row_inside = positions < rows
-            x_rows = x + group * x_group * x_unit + positions * x_row
-            a = block_at(x_rows, row_inside, k * x_column, deep)
-            # Dividing takes many instructions, and far more in 64 bits.
-            results = (positions.to(rows.dtype) // terms).to(tl.int64)
-            dz = _z_gradient(
-                a, b, x_rows, x_column, weight_columns, weight_input,
-                None if bias is None else bias + group * bias_group + columns * bias_output,
-                y, dy, dy_row, dy_column, results, row_inside, columns, inputs, outputs,
-                ONE_STEP, STEP, PRECISION,
-            )  # fmt: skip
+    a = block_at(weight_columns, column_inside, k * weight_input, deep)
+    sums, bias_sums = tl.zeros((HEIGHT, DEPTH), tl.float32), tl.zeros((HEIGHT,), tl.float32)
+    first_stack, end_stack = share(band, bands, stacks)
+    begin, end = share(part, parts, tl.cdiv(rows, WIDTH))
+    for tile in range(begin.to(rows.dtype), end.to(rows.dtype)):
+        results = tile * WIDTH + tl.arange(0, WIDTH)
+        row_inside, results = results < rows, results.to(tl.int64)
+        inside = column_inside[:, None] & row_inside[None, :]
+        offsets = (results * outputs)[None, :] + columns[:, None]
+        upstream = tl.load(dy + offsets, inside, 0).to(tl.float32)
+        if y is not None:
+            totals = _totals(y + offsets, inside)
+        # Triton removes a loop that it knows to have one step, and pipelines the outer one instead.
+        for later in range(0, 1 if ONE_STACK else (end_stack - first_stack).to(tl.int32)):
+            stack, dz = first_stack + later, upstream
+            x_rows = x + stack * x_group * x_unit + results * x_row
+            b = block_at(x_rows, row_inside, k * x_column, deep)
+            if y is not None:
+                z = _product_again(
+                    a, weight_columns, column_inside, weight_input, b, x_rows, row_inside, x_column,
+                    inputs, ONE_STEP, STEP, PRECISION, True,
+                )  # fmt: skip
+                if bias is not None:
+                    at = bias + stack * bias_group + columns * bias_output
+                    z += tl.load(at, column_inside, 0).to(tl.float32)[:, None]
+                dz = tl.where(row_inside[None, :], dz * tl.exp(z - totals), 0)
             if dweight is not None:
-                sums = dot(tl.trans(dz.to(a.dtype)), a, sums, PRECISION)
+                sums = dot(dz.to(b.dtype), b, sums, PRECISION)
             if dbias is not None:
-                bias_sums += tl.sum(dz, 0)
-        if dbias is not None:
-            at = dbias + (part * groups + group) * outputs + columns
-            tl.store(at, bias_sums, column_inside & (strip == 0))
+                bias_sums += tl.sum(dz, 1)
+    places = (part * bands + band) * outputs + columns
+    if dbias is not None:
+        tl.store(dbias + places, bias_sums, column_inside & (strip == 0))
     if dweight is not None:
-        target = dweight + (((part * bands + band) * outputs + columns) * inputs)[:, None]
-        tl.store(target + k[None, :], sums, column_inside[:, None] & deep[None, :])
+        target = dweight + (places * inputs)[:, None] + k[None, :]
+        tl.store(target, sums, column_inside[:, None] & deep[None, :])
 
 
-def _tile(call: Call, inputs: int) -> tuple[Tile, int]:
-    """The tile, and how many inputs each step of z takes."""
-    tile = call[1].tile("head")
-    if inputs > tile.depth:
-        return tile, _STEP
-    depth = max(triton.next_power_of_2(inputs), 16)
-    return tile._replace(depth=depth), depth
+class Sizes(NamedTuple):
+    """How the three kernels cut their work."""
+
+    forward: Tile
+    backward: Tile
+    # These are the kernels' UNIT, ONE_STEP, STEP and PRECISION. Triton sees that a size is aligned
+    # only if it is a multiple of 16, so we tell it of any smaller unit of the outputs.
+    constants: tuple[int, bool, int, str]
+    strips: int
 
 
-def _parameter_strides(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int
-) -> tuple[int, ...]:
-    stacks = call[0].groups
-    expect(x, x, len(x), stacks, x.shape[2])
-    by_weight = weight_strides(x, weight, stacks, outputs, x.shape[2])
-    return *by_weight, *vector_strides(x, bias, stacks, outputs)
+@caches.bounded
+def sizes_for(target: Target, outputs: int, inputs: int) -> Sizes:
+    if outputs > _MOST_OUTPUTS:
+        raise RuntimeError(f"expected at most {_MOST_OUTPUTS} outputs in a fold, got {outputs}")
+    is_aligned = inputs % 16 == outputs % 4 == 0
+    tile, step = target.tile("head", is_aligned), _STEP
+    if is_one_step := inputs <= tile.depth:
+        step = max(triton.next_power_of_2(inputs), 16)
+        tile = tile._replace(depth=step)
+    constants = math.gcd(outputs, 8), is_one_step, step, target.dot_precision
+    return Sizes(target.tile("fold", is_aligned), tile, constants, ceil_div(inputs, tile.depth))
+
+
+def _described(
+    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor
+) -> tuple[Sizes, list[int]]:
+    """With them come the arguments that all three kernels take after their tensors."""
+    stacks, (rows, outputs), inputs = call[0].groups, y.shape, x.shape[2]
+    expect(x, x, rows, stacks, inputs)
+    sizes = sizes_for(call[1], outputs, inputs)
+    return sizes, [
+        *row_strides(stacks, y, x), *weight_strides(x, weight, stacks, outputs, inputs),
+        *vector_strides(x, bias, stacks, outputs), inputs, outputs // sizes.constants[0],
+    ]  # fmt: skip
 
 
 @launcher(_fold)
 def fold(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> Launch:
-    (spec, target), (rows, outputs), inputs = call, y.shape, x.shape[2]
-    tile, step = _tile(call, inputs)
-    numbers = (
-        *row_strides(spec.groups, y, x), *_parameter_strides(call, x, weight, bias, outputs),
-        rows, spec.groups, inputs, outputs,
-        spec.epilogue.fold == "logsumexp", weight.dim() == 2, inputs <= tile.depth,
-        tile.height, tile.width, step, target.dot_precision,
-    )  # fmt: skip
-    programs = ceil_div(rows, tile.height) * ceil_div(outputs, tile.width)
+    (sizes, common), spec, (rows, outputs) = _described(call, x, weight, bias, y), call[0], y.shape
+    tile, flags = sizes.forward, (spec.epilogue.fold == "logsumexp", weight.dim() == 2)
+    numbers = *common, rows, spec.groups, *flags, *sizes.constants, tile.height, tile.width
+    programs = ceil_div(rows, tile.width) * ceil_div(outputs, tile.height)
     return Launch(programs, numbers, tile.warps, tile.stages)
 
 
 class _Cut(NamedTuple):
-    """How the backward pass shares out its work."""
+    """How many programs share each tile of a gradient, so that there are enough to fill a GPU."""
 
-    # Where the stacks have no parameter of their own, all their rows form one group. A tile then
-    # has `terms` rows for each row of y, and so reads less of y.
-    groups: int
-    terms: int
-    output_parts: int
-    bands: int
+    output_parts: int  # For x.
+    bands: int  # For the weight, as are the next.
     row_parts: int
 
 
 @caches.bounded
-def _cut(
-    call: Call, shape: tuple[int, ...], outputs: int, is_shared: bool, is_one_group: bool
-) -> _Cut:
-    (rows, stacks, inputs), (tile, _) = shape, _tile(call, shape[2])
-    groups, terms = (1, stacks) if is_one_group else (stacks, 1)
-    row_tiles, column_tiles = ceil_div(rows * terms, tile.height), ceil_div(outputs, tile.width)
-    strips = ceil_div(inputs, tile.depth)
-    output_parts = min(ceil_div(PROGRAMS, groups * row_tiles * strips), column_tiles)
-    bands = min(groups, ceil_div(PROGRAMS, column_tiles * strips)) if is_shared else groups
-    row_parts = min(ceil_div(PROGRAMS, bands * column_tiles * strips), row_tiles)
-    return _Cut(groups, terms, output_parts, bands, row_parts)
-
-
-def _backward_launch(
-    call: Call, cut: _Cut, programs: int, tensors: tuple[Tensor, ...], *counts: int
-) -> Launch:
-    x, weight, bias, y, dy = tensors
-    (rows, stacks, inputs), outputs = x.shape, dy.shape[1]
-    expect(dy, y, rows, outputs)
-    tile, step = _tile(call, inputs)
-    group, unit, row, column = row_strides(stacks, dy, x)
-    numbers = (
-        group, unit, x.stride(1) if cut.terms > 1 else row, column,
-        *_parameter_strides(call, x, weight, bias, outputs), *dy.stride(),
-        rows * cut.terms, cut.groups, cut.terms, inputs, outputs, *counts,
-        inputs <= tile.depth, tile.height, tile.width, tile.depth, step, call[1].dot_precision,
-    )  # fmt: skip
-    return Launch(programs, numbers, tile.warps, tile.stages)
+def _cut(target: Target, shape: tuple[int, ...], outputs: int, is_shared: bool) -> _Cut:
+    rows, stacks, inputs = shape
+    _, tile, _, strips = sizes_for(target, outputs, inputs)
+    x_tiles = ceil_div(rows * stacks, tile.height) * strips
+    weight_tiles = ceil_div(outputs, tile.height) * strips
+    output_parts = min(ceil_div(PROGRAMS, x_tiles), ceil_div(outputs, tile.width))
+    row_tiles = ceil_div(rows, tile.width)
+    row_parts = min(ceil_div(PROGRAMS, weight_tiles * (1 if is_shared else stacks)), row_tiles)
+    bands = min(ceil_div(PROGRAMS, weight_tiles * row_parts), stacks) if is_shared else stacks
+    return _Cut(output_parts, bands, row_parts)
 
 
 @launcher(_x_gradient)
-def _launch_for_x(setting: tuple[Call, _Cut], *tensors: Tensor) -> Launch:
-    (call, cut), (rows, _, inputs) = setting, tensors[0].shape
-    tile, _ = _tile(call, inputs)
-    tiles = cut.groups * ceil_div(rows * cut.terms, tile.height) * ceil_div(inputs, tile.depth)
-    return _backward_launch(call, cut, tiles * cut.output_parts, tensors[:5], cut.output_parts)
+def _for_x(
+    setting: tuple[Call, int], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Tensor
+) -> Launch:
+    (call, parts), (y, dy, _), (rows, groups, _) = setting, rest, x.shape
+    (sizes, common), terms = _described(call, x, weight, bias, dy), 1
+    expect(dy, y, *dy.shape)
+    # Where the stacks have no parameter of their own, all their rows can form one group. A tile
+    # then has `terms` rows for each row of y, and so reads less of y.
+    if weight.dim() == 2 and bias is None and x.stride(0) == groups * x.stride(1):
+        rows, groups, terms, common[2] = rows * groups, 1, groups, x.stride(1)
+    tile = sizes.backward
+    programs = groups * ceil_div(rows, tile.height) * sizes.strips * parts
+    numbers = *common, rows, groups, terms, parts, *sizes.constants, *tile[:3]
+    return Launch(programs, numbers, tile.warps, tile.stages)
 
 
 @launcher(_weight_gradient)
-def _launch_for_weight(setting: tuple[Call, _Cut], *tensors: Tensor) -> Launch:
-    (call, cut), (outputs, inputs) = setting, tensors[1].shape[-2:]
-    tile, _ = _tile(call, inputs)
-    strips = 1 if tensors[5] is None else ceil_div(inputs, tile.depth)
-    programs = strips * cut.bands * ceil_div(outputs, tile.width) * cut.row_parts
-    return _backward_launch(call, cut, programs, tensors[:5], cut.row_parts, cut.bands)
+def _for_weight(
+    setting: tuple[Call, int, int], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Tensor
+) -> Launch:
+    (call, bands, parts), (y, dy, dweight, _), (rows, stacks, _) = setting, rest, x.shape
+    sizes, common = _described(call, x, weight, bias, dy)
+    expect(dy, y, *dy.shape)
+    tile, strips = sizes.backward, 1 if dweight is None else sizes.strips
+    programs = strips * bands * ceil_div(dy.shape[1], tile.height) * parts
+    is_one_stack = weight.dim() == 3 or dweight is None
+    numbers = *common, rows, stacks, bands, parts, is_one_stack, *sizes.constants, *tile[:3]
+    return Launch(programs, numbers, tile.warps, tile.stages)
 
 
-def backward(
-    call: Call,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    y: Tensor | None,
-    dy: Tensor,
-    into: Gradients,
-) -> None:
+def backward(call: Call, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients) -> None:
     """The gradients are contiguous. Without y, the fold was a sum."""
+    (x, weight, _, _, bias, _), stacks, outputs = operands, call[0].groups, dy.shape[1]
     expect(x, into.x, *x.shape)
     expect(x, into.weight, *weight.shape)
-    expect(x, into.bias, call[0].groups, dy.shape[1])
-    is_shared = weight.dim() == 2
-    is_one_group = is_shared and bias is None and x.stride(0) == x.shape[1] * x.stride(1)
-    cut = _cut(call, x.shape, dy.shape[1], is_shared, is_one_group)
-    dx, dbias = room_for(into.x, cut.output_parts), room_for(into.bias, cut.row_parts)
-    dweight = room_for(into.weight, cut.row_parts * (cut.bands if is_shared else 1))
+    expect(x, into.bias, stacks, outputs)
+    tensors, is_shared = (x, weight, bias, y, dy.contiguous()), weight.dim() == 2
+    output_parts, bands, row_parts = _cut(call[1], x.shape, outputs, is_shared)
+    dx = room_for(into.x, output_parts)
+    dweight = room_for(into.weight, row_parts * (bands if is_shared else 1))
+    dbias = into.bias if is_shared else room_for(into.bias, row_parts)
     if dx is not None:
-        _launch_for_x((call, cut), x, weight, bias, y, dy, dx)
-    if dweight is not None or dbias is not None:
-        _launch_for_weight((call, cut), x, weight, bias, y, dy, dweight, dbias)
+        _for_x((call, output_parts), *tensors, dx)
+    if is_shared and dweight is not None:
+        _for_weight((call, bands, row_parts), *tensors, dweight, None)
+    if is_shared and dbias is not None:
+        _for_weight((call, stacks, 1), *tensors, None, dbias)
+    if not is_shared and (dweight is not None or dbias is not None):
+        _for_weight((call, stacks, row_parts), *tensors, dweight, dbias)
     add_up((into.x, dx), (into.weight, dweight), (into.bias, dbias))

@@ -64,7 +64,12 @@ def launcher(kernel: Any, **options: object) -> Callable[[Callable[..., Launch]]
                     with _made_current(device):
                         run = kernel[(programs,)]
                         binary = run(
-                            *arguments, *numbers, num_warps=warps, num_stages=stages, **options
+                            *arguments,
+                            *numbers,
+                            num_warps=warps,
+                            num_stages=stages,
+                            maxnreg=min(255, 2048 // warps),
+                            **options,
                         )
                     if not INTERPRETED:
                         _remember(memo, binary)

@@ -107,7 +107,8 @@ class _Cut(NamedTuple):
 @caches.bounded
 def _cut(call: Call, rows: int, weight_shape: tuple[int, ...], multiplies: bool) -> _Cut:
     (spec, target), (outputs, inputs) = call, weight_shape[-2:]
-    tile, (groups, _, total) = target.tile("outer_product"), grouping_of(spec, rows)
+    tile = target.tile("outer_product", inputs % 16 == outputs % 16 == 0)
+    groups, _, total = grouping_of(spec, rows)
     output_tiles, strips = ceil_div(outputs, tile.height), ceil_div(inputs, tile.width) * multiplies
     tiles = output_tiles * max(strips, 1)
     bands = min(groups, ceil_div(PROGRAMS, tiles)) if len(weight_shape) == 2 else groups
@@ -128,7 +129,7 @@ def _launch(
     for gradient, shape in zip(rest[4:6], (weight.shape, (groups, inputs)), strict=True):
         if gradient is not None and gradient.shape[-len(shape) :] != shape:
             expect(dy, gradient, *shape)
-    tile = target.tile("outer_product")
+    tile = target.tile("outer_product", inputs % 16 == outputs % 16 == 0)
     numbers = (
         *row_strides(groups, x, x), *row_strides(groups, x, dy),
         *weight_strides(dy, weight, groups, outputs, inputs)[1:],

@@ -72,7 +72,6 @@ def _product(
             inputs,
             DEPTH,
             PRECISION,
-            False,
         )
         if s is not None:
             scale = tl.load(s + group * s_group + columns * s_output, column_inside)
@@ -87,7 +86,8 @@ def _product(
 @launcher(_product)
 def product(call: Call, x: Tensor, y: Tensor, weight: Tensor, *rest: Tensor | None) -> Launch:
     (spec, target), (r, s, bias, _, _) = call, rest
-    inputs, outputs, tile = x.shape[-1], y.shape[-1], target.tile("product")
+    inputs, outputs = x.shape[-1], y.shape[-1]
+    tile = target.tile("product", inputs % 16 == outputs % 16 == 0)
     groups, run, total = grouping_of(spec, len(x))
     tiles_a_group = ceil_div(run + min(max(total - groups * run, 0), run), tile.height)
     tiles = total // tile.height + groups if spec.layout == "routed" else groups * tiles_a_group

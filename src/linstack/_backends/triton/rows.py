@@ -79,14 +79,51 @@ def block_at(rows: tensor, row_inside: tensor, offsets: tensor, column_inside: t
 
 
 @triton.jit
-def dot(a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr) -> tensor:
-    if PRECISION == "widened":
+def _multiply(a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr) -> tensor:
+    if PRECISION == "widened" or PRECISION == "split and widened":  # noqa: SIM109
         # The interpreter cannot multiply bfloat16. In float32 its rounding would depend on a row's
         # place in the tile, which that of the tensor cores does not.
         a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
         sums += tl.dot(a, b, out_dtype=tl.float64).to(tl.float32)
     else:
-        sums = tl.dot(a, b, sums, input_precision=PRECISION)
+        sums = tl.dot(a, b, sums, input_precision="tf32")  # That is ignored for 16-bit operands.
+    return sums
+
+
+@triton.jit
+def _parts(x: tensor) -> tuple[tensor, tensor, tensor]:
+    """Three bfloat16 that hold all 24 bits of a float32 between them."""
+    high = x.to(tl.bfloat16)
+    rest = x - high.to(tl.float32)
+    middle = rest.to(tl.bfloat16)
+    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def dot(
+    a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr, SWAPPED: tl.constexpr = False
+) -> tensor:
+    """sums + a @ b. If it is `SWAPPED`, it rounds exactly as b.T @ a.T would otherwise.
+
+    That is why we split float32 ourselves. Triton's "bf16x6" adds the same terms in one order.
+    """
+    if PRECISION == "split" or PRECISION == "split and widened":  # noqa: SIM109
+        a_high, a_middle, a_low = _parts(a)
+        b_high, b_middle, b_low = _parts(b)
+        small = _multiply(a_middle, b_middle, tl.zeros_like(sums), PRECISION)
+        if SWAPPED:
+            small = _multiply(a_low, b_high, _multiply(a_high, b_low, small, PRECISION), PRECISION)
+            small = _multiply(a_high, b_middle, small, PRECISION)
+            small = _multiply(a_middle, b_high, small, PRECISION)
+        else:
+            small = _multiply(a_high, b_low, _multiply(a_low, b_high, small, PRECISION), PRECISION)
+            small = _multiply(a_middle, b_high, small, PRECISION)
+            small = _multiply(a_high, b_middle, small, PRECISION)
+        # The lower parts of an infinity are NaN. The tensor cores round toward zero, so the long
+        # sum is kept outside them.
+        sums += _multiply(a_high, b_high, tl.where(small == small, small, 0), PRECISION)
+    else:
+        sums = _multiply(a, b, sums, PRECISION)
     return sums
 
 
@@ -103,7 +140,8 @@ def rows_times_columns(
     inputs: tensor,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
-    ONE_STEP: tl.constexpr,
+    ONE_STEP: tl.constexpr = False,
+    SWAPPED: tl.constexpr = False,
 ) -> tensor:
     """One tile of (x * input_scale) @ weight.T, from pointers to its rows and columns."""
     sums = tl.zeros((x_rows.shape[0], weight_columns.shape[0]), tl.float32)
@@ -116,5 +154,5 @@ def rows_times_columns(
         if input_scale is not None:
             scale = tl.load(input_scale + k * scale_input, deep, 0).to(tl.float32)
             a = (a.to(tl.float32) * scale[None, :]).to(b.dtype)
-        sums = dot(a, tl.trans(b), sums, PRECISION)
+        sums = dot(a, tl.trans(b), sums, PRECISION, SWAPPED)
     return sums

@@ -29,23 +29,19 @@ def room_for(result: Tensor | None, count: int) -> Tensor | None:
 
 
 def add_up(*pairs: tuple[Tensor | None, Tensor | None]) -> None:
-    """Fill each result from what `room_for` gave for it. Like counts share a launch."""
-    by_count: dict[int, list[tuple[Tensor, Tensor]]] = {}
-    for result, shares in pairs:
-        if result is not None and shares is not None and shares is not result:
-            by_count.setdefault(len(shares), []).append((result, shares))
-    for alike in by_count.values():
-        _launch(None, *zip(*alike, strict=True))
+    """Fill each result from what `room_for` gave for it, all in one launch."""
+    if unfinished := [pair for pair in pairs if pair[0] is not pair[1]]:
+        _launch(None, *zip(*unfinished, strict=True))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def _add_up(
-    results: tl.tuple, shares: tl.tuple, sizes: tl.tuple, count: tensor,
+    results: tl.tuple, shares: tl.tuple, sizes: tl.tuple, odd_counts: tl.tuple,
     BLOCK: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
     at = span(tl.program_id(0), BLOCK)
     for which in tl.static_range(len(results)):
-        size = sizes[which]
+        size, count = sizes[which], odd_counts[which] // 2
         if tl.program_id(0).to(tl.int64) * BLOCK < size:
             sums = tl.zeros((AT_ONCE, BLOCK), tl.float32)
             for first in range(0, count, AT_ONCE):
@@ -58,4 +54,6 @@ def _add_up(
 @launcher(_add_up)
 def _launch(setting: None, results: tuple[Tensor, ...], shares: tuple[Tensor, ...]) -> Launch:
     sizes = tuple(result.numel() for result in results)
-    return Launch(ceil_div(max(sizes), _BLOCK), (sizes, len(shares[0]), _BLOCK, _AT_ONCE))
+    # Triton would compile anew whenever a count in a tuple became a multiple of 16.
+    odd_counts = tuple(2 * len(each) + 1 for each in shares)
+    return Launch(ceil_div(max(sizes), _BLOCK), (sizes, odd_counts, _BLOCK, _AT_ONCE))

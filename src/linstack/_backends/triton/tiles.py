@@ -1,6 +1,6 @@
 """The size of each kernel's tiles. A new batch size never needs a new tile.
 
-`python -m benchmarks.gpu.counts` shows that none of them spills registers.
+`python -m benchmarks.gpu.counts` shows what each needs in registers and shared memory.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -26,31 +26,50 @@ class Target(NamedTuple):
     precision: str  # "float32", "tf32", "bfloat16" or "float16"
     capability: tuple[int, int]
 
-    def tile(self, kernel: str) -> Tile:
+    def tile(self, kernel: str, is_aligned: bool) -> Tile:
+        """Triton loads several values at once only from rows whose width is a multiple of 16.
+
+        Other rows take an address for each value, and so more registers.
+        """
         kind = self.precision if self.precision in ("float32", "tf32") else "16-bit"
+        kernel = kernel if is_aligned else f"odd {kernel}"
         return TILES.get((kernel, kind, self.capability[0])) or TILES[kernel, kind, None]
 
     @property
     def dot_precision(self) -> str:
         if INTERPRETED:
             return "widened"
-        # Without TF32, float32 is split into three bfloat16 parts that hold all its 24 bits. Six
-        # products of those on the tensor cores take the place of one on the float32 units.
-        # Triton ignores "tf32" for 16-bit operands.
-        return "bf16x6" if self.precision == "float32" else "tf32"
+        # Without TF32, six products of bfloat16 parts take the place of one on the float32 units.
+        return "split" if self.precision == "float32" else "direct"
 
 
 Call: TypeAlias = tuple[Spec, Target]
 
+# For each kernel, its tiles in float32, in TF32 and in 16 bits. The forward kernel of a fold takes
+# its depth from the head's.
+_Tiles: TypeAlias = dict[str, tuple[Tile, Tile, Tile]]
+_USUAL: _Tiles = {
+    "product": (Tile(64, 64, 16, 4, 3), Tile(128, 64, 32, 8, 3), Tile(128, 128, 32, 8, 4)),
+    "outer_product": (Tile(64, 64, 16, 8, 3), Tile(64, 64, 32, 4, 3), Tile(128, 128, 32, 8, 3)),
+    "fold": (Tile(64, 32, 0, 4, 2), Tile(64, 32, 0, 8, 2), Tile(64, 64, 0, 4, 3)),
+    "head": (Tile(128, 16, 64, 8, 2), Tile(64, 16, 128, 4, 2), Tile(128, 16, 128, 8, 2)),
+    "odd product": (Tile(64, 32, 16, 8, 3), Tile(64, 64, 32, 8, 3), Tile(64, 64, 32, 8, 3)),
+    "odd outer_product": (Tile(64, 32, 32, 8, 3), Tile(64, 64, 32, 8, 3), Tile(64, 64, 32, 8, 3)),
+    "odd fold": (Tile(64, 32, 0, 8, 2), Tile(64, 32, 0, 4, 2), Tile(64, 32, 0, 4, 2)),
+    "odd head": (Tile(128, 16, 64, 8, 2), Tile(128, 16, 64, 8, 2), Tile(128, 16, 64, 8, 2)),
+}
+# Hopper and Blackwell's large cards multiply straight from shared memory, which frees registers.
+_LARGE: _Tiles = {
+    "product": (Tile(128, 64, 32, 8, 3), *_USUAL["product"][1:]),
+    "outer_product": (Tile(64, 64, 32, 4, 3), *_USUAL["outer_product"][1:]),
+    "fold": (Tile(64, 32, 0, 4, 2), Tile(64, 64, 0, 4, 2), Tile(64, 64, 0, 4, 3)),
+    "head": (Tile(128, 16, 64, 8, 2), Tile(128, 32, 128, 8, 2), Tile(128, 32, 128, 8, 2)),
+}
 # The key is the kernel, the kind of number, and a major compute capability or None for any other.
 TILES: dict[tuple[str, str, int | None], Tile] = {
-    ("product", "float32", None): Tile(128, 64, 32, 8, 3),
-    ("product", "tf32", None): Tile(128, 64, 32, 8, 3),
-    ("product", "16-bit", None): Tile(128, 128, 32, 8, 4),
-    ("outer_product", "float32", None): Tile(64, 64, 32, 4, 3),
-    ("outer_product", "tf32", None): Tile(64, 64, 32, 4, 3),
-    ("outer_product", "16-bit", None): Tile(128, 128, 32, 8, 3),
-    ("head", "float32", None): Tile(64, 32, 64, 8, 2),
-    ("head", "tf32", None): Tile(64, 32, 128, 8, 2),
-    ("head", "16-bit", None): Tile(64, 64, 128, 8, 2),
+    (kernel, kind, major): tile
+    for major, table in ((None, _USUAL), (9, _LARGE), (10, _LARGE))
+    for kernel, tiles in table.items()
+    for kind, tile in zip(("float32", "tf32", "16-bit"), tiles, strict=True)
 }
+TILES["odd head", "float32", 10] = TILES["odd head", "tf32", 12] = Tile(64, 16, 32, 8, 1)

@@ -1,0 +1,1 @@
+"""What linstack does on a GPU: counted without one, and checked and timed on one."""

@@ -1,0 +1,445 @@
+"""What "auto" runs on an accelerator, on CPU tensors that pose as its own.
+
+Every test that takes `backend` also runs so, on a card with ample room.
+"""
+
+import contextlib
+import copy
+import functools
+import gc
+import math
+import warnings
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import linstack
+from benchmarks.extensions import planned_anew
+from benchmarks.gpu.posing import H100, posing_as
+from linstack._backends import gpu, measured
+from linstack._backends.aten import by_hand, product
+from linstack._backends.aten.chunked import ChunkedFold
+from linstack._backends.aten.tiles import Tiles
+from linstack._backends.cards import Card
+from linstack._core import shortage
+from linstack._torch.notices import say_once
+from linstack.functional import batch_linear, stacked_linear
+
+from .forms import FORMS, Form
+from .support import (
+    assert_as_accurate_as_torch,
+    assert_second_order_matches,
+    chains_behind,
+    choices_of_leaves,
+    large_tiles,
+    peak_bytes,
+    plans_behind,
+    rank_one_formula,
+    results,
+    stacked_loop,
+)
+
+needs_interpreter = pytest.mark.skipif(
+    linstack.backends().get("triton") != "interpreter", reason="needs Triton's interpreter"
+)
+INDEX = torch.tensor([[2, 0], [1, -1], [0, 0], [1, 2], [2, 2], [0, 1]]).repeat(5, 1)
+# Each of these spends memory to save launches.
+CALLS = {
+    "logsumexp": {"reduce": "logsumexp"},
+    "mean": {"reduce": "mean"},
+    "routed": {"stack_subset": INDEX},
+    "routed logsumexp": {"stack_subset": INDEX, "reduce": "logsumexp"},
+}
+calls = pytest.mark.parametrize("name", CALLS)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    say_once.cache_clear()
+
+
+def _job(name):
+    x = torch.randn(30, 3 if name == "mean" else 1, 16)  # The mean of one input is one product.
+    operands = x, torch.randn(3, 16, 16), torch.randn(3, 16)
+    return *(functools.partial(f, **CALLS[name]) for f in (stacked_linear, stacked_loop)), operands
+
+
+def _with_gradients(operands):
+    return [operand.requires_grad_() for operand in operands]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_what_it_does_on_a_cpu(name):
+    form = Form(name)
+    for rows in (7, 6, 2):
+        inputs = form.inputs(rows)
+        expected = form.results(form, inputs)
+        with posing_as(H100):
+            found = form.results(form, inputs)
+        assert not plans_behind(found[0])
+        assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        assert found[0].is_contiguous() == expected[0].is_contiguous()
+
+
+@pytest.mark.parametrize("reduce", [None, "mean", "logsumexp"])
+@pytest.mark.parametrize("bias_shape", [None, (4,), (5, 4)])
+@pytest.mark.parametrize(
+    ("x_shape", "index"),
+    [
+        ((6, 2, 3), torch.tensor([4, -5], dtype=torch.int32)),
+        ((2, 6, 1, 3), [1, 1, 3]),
+        ((6, 2, 3), slice(1, None, 2)),
+        ((6, 2, 3), slice(3, 1, -1)),
+        ((6, 2, 3), torch.tensor([3])),
+        ((2, 6, 3), torch.tensor([[1], [3]])),
+        ((2, 2, 3), torch.tensor([[1, 3]])),
+        ((2, 3, 2, 3), torch.tensor([[1], [3], [0]])),
+        ((1, 1, 3), torch.tensor([[1, 3], [0, 0]])),
+    ],
+    ids=str,
+)
+def test_an_index_that_rows_share(x_shape, index, bias_shape, reduce):
+    operands = torch.randn(x_shape), torch.randn(5, 4, 3), bias_shape and torch.randn(bias_shape)
+    listed = list(range(5)[index]) if isinstance(index, slice) else index
+    ours = functools.partial(stacked_linear, stack_subset=index, reduce=reduce)
+    plain = functools.partial(stacked_loop, stack_subset=listed, reduce=reduce)
+    with posing_as(H100):
+        assert_as_accurate_as_torch(ours, plain, operands)
+        assert ours(*operands).is_contiguous()
+
+
+@pytest.mark.parametrize("option", ["stack_subset", "output_subset", "member"])
+@pytest.mark.parametrize("x_shape", [(2, 3), (2, 2, 3)])
+def test_an_index_may_change_before_the_backward_pass(option, x_shape):
+    layer = (
+        linstack.BatchLinear(3, 2, 2)
+        if option == "member"
+        else linstack.StackedLinearLayer(2, 3, 2)
+    )
+    x, index = torch.randn(x_shape), torch.tensor([1, 1])
+    with posing_as(H100):
+        expected = torch.autograd.grad(layer(x, **{option: index}).sum(), layer.bias)
+        y = layer(x, **{option: index})
+        index.zero_()
+        assert_close(torch.autograd.grad(y.sum(), layer.bias), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 64, 1000, 5000])
+@pytest.mark.parametrize("skew", [0, 0.9, 1])
+def test_tiles_give_each_row_a_place_among_its_own_stack(rows, skew):
+    index = torch.randint(7, (rows,)).masked_fill(torch.rand(rows) < skew, 3)
+    tiles, numbers = Tiles(index, 7), torch.arange(1, rows + 1)[:, None]
+    packed = tiles.packed(numbers)
+    assert packed.numel() <= 2 * rows + 7
+    assert torch.equal(tiles.unpacked(packed), numbers)
+    assert torch.equal(tiles.unpacked(tiles.stacks.view(-1, 1, 1).expand_as(packed))[:, 0], index)
+
+
+@pytest.mark.parametrize("name", ["routed", "routed logsumexp"])
+def test_many_routed_rows_go_in_tiles(monkeypatch, name):
+    monkeypatch.setattr(by_hand, "MOST_GATHERED_BYTES", 0)
+    ours, plain, operands = _job(name)
+    with posing_as(H100), mock.patch.object(product, "Tiles", wraps=Tiles) as tiles:
+        assert_as_accurate_as_torch(ours, plain, operands)
+        assert_second_order_matches(ours, plain, operands, [True] * 3)
+    assert tiles.called
+
+
+@pytest.mark.parametrize("reduce", [None, "logsumexp"])
+def test_a_captured_call_takes_memory_of_the_order_of_its_eager_one(reduce):
+    index = torch.randint(4, (1024, 2))
+    operands = torch.randn(1024, 2, 128), torch.randn(4, 128, 128), torch.randn(4, 128)
+    pair = [
+        functools.partial(f, stack_subset=index, reduce=reduce)
+        for f in (stacked_linear, stacked_loop)
+    ]
+    train = functools.partial(results, pair[0], operands, torch.randn_like(pair[1](*operands)))
+    with posing_as(Card(0)):
+        eager = peak_bytes(train, "cpu")
+        with (
+            mock.patch.object(torch.Tensor, "is_cuda", True),
+            mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
+            mock.patch.object(product, "Packing", side_effect=AssertionError("a host read")),
+        ):
+            assert_as_accurate_as_torch(*pair, operands)
+            assert peak_bytes(train, "cpu") < 2 * eager  # A weight for each row would be 128 MiB.
+
+
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
+def test_the_wide_tensor_exists_only_where_it_is_an_eighth_of_the_card(monkeypatch, reduce):
+    monkeypatch.setattr("linstack._backends.aten.chunked._CHUNK_ACCELERATOR", 1)
+    operands, dy = (
+        (torch.randn(32, 128, 2).transpose(0, 1), torch.randn(32, 4096, 2)),
+        torch.randn(128, 4096),
+    )
+    wide, function = 4 * 128 * 32 * 4096, functools.partial(stacked_linear, reduce=reduce)
+    for memory, exists in ((16 * wide, True), (16 * wide - 8, False)):
+        with posing_as(Card(memory)):
+            assert (peak_bytes(lambda: results(function, operands, dy), "cpu") > wide) == exists
+
+
+@contextlib.contextmanager
+def _every_call_is_large(card=None):
+    with posing_as(card or Card(1 << 30)), mock.patch.object(shortage, "LEAST_BYTES", 0):
+        yield
+
+
+@calls
+def test_a_large_call_gives_each_choice_of_gradients(name):
+    ours, plain, operands = _job(name)
+    with _every_call_is_large():
+        for needed in choices_of_leaves(3):
+            assert_as_accurate_as_torch(ours, plain, operands, needed)
+            assert_second_order_matches(ours, plain, operands, needed)
+        assert [type(p).__name__ for p in plans_behind(ours(*_with_gradients(operands)))] == [
+            "_Attempt"
+        ]
+
+
+@calls
+def test_a_large_call_twice_backward_in_place_and_checkpointed(name):
+    ours, plain, operands = _job(name)
+    expected = torch.autograd.grad(plain(*_with_gradients(operands)).tanh().sum(), operands)
+    counted = mock.Mock(side_effect=ours)
+    with _every_call_is_large():
+        for y in (ours(*operands), checkpoint(counted, *operands, use_reentrant=False)):
+            loss = y.tanh_().sum()
+            for _ in range(2):
+                assert_close(
+                    torch.autograd.grad(loss, operands, retain_graph=True),
+                    expected,
+                    atol=1e-4,
+                    rtol=1e-4,
+                )
+    assert counted.call_count == 3
+
+
+def test_a_large_call_holds_its_tensors_only_as_autograd_does():
+    ours, _, operands = _job("logsumexp")
+    saved = []
+
+    def note(tensor):
+        saved.append(weakref.ref(tensor.untyped_storage()))
+        return tensor
+
+    gc.disable()
+    try:
+        with _every_call_is_large(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+            y = ours(*_with_gradients(operands))
+        assert all(storage() for storage in saved)
+        y.sum().backward()
+        assert sum(storage() is not None for storage in saved) < len(saved) - 1
+        given = {operand.untyped_storage().data_ptr() for operand in operands}
+        assert all(storage() is None or storage().data_ptr() in given for storage in saved)
+    finally:
+        gc.enable()
+
+
+def _running_out(where):
+    """The form by hand fails after it has done its work, in the forward or the backward pass."""
+    form_for, attempts = by_hand.form_for, []
+
+    def fail(*_):
+        attempts.append(where)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def failing(*arguments):
+        form = form_for(*arguments)
+
+        def run(spec, operands):
+            y = form.run(spec, operands)
+            fail() if where == "forward" else y.register_hook(fail)
+            return y
+
+        return form._replace(run=run)
+
+    return mock.patch.object(by_hand, "form_for", failing), attempts
+
+
+@calls
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize("needed", [(True, True, True), (True, False, False), (False, True, True)])
+def test_out_of_memory_falls_back_for_good_and_says_so_once(name, where, needed):
+    ours, plain, operands = _job(name)
+    patch, attempts = _running_out(where)
+    with _every_call_is_large(), patch, pytest.warns(UserWarning, match="out of memory") as said:
+        [
+            assert_as_accurate_as_torch(
+                lambda *t: ours(*t).mul_(2), lambda *t: plain(*t) * 2, operands, needed
+            )
+            for _ in range(2)
+        ]
+    assert (len(said), attempts) == (1, [where])
+
+
+@needs_interpreter
+@calls
+def test_a_call_that_does_not_fit_takes_triton_where_there_is_one(name):
+    from linstack._backends.triton.passes import Passes
+
+    ours, plain, operands = _job(name)
+    for capability in ((7, 5), (9, 0), None):
+        spy = mock.patch.object(Passes, "backward", autospec=True, side_effect=Passes.backward)
+        with posing_as(Card(0, capability)), large_tiles(), spy as backward:
+            assert_as_accurate_as_torch(ours, plain, operands)
+        assert backward.called == (capability == (9, 0))
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("capability", "inputs"), [((8, 6), 16), ((9, 0), 1024)])
+def test_chunks_stay_where_the_head_would_multiply_far_more(capability, inputs):
+    operands = _with_gradients([torch.randn(2, 3, inputs), torch.randn(400, inputs)])
+    with posing_as(Card(0, capability)):
+        (plan,) = plans_behind(stacked_linear(*operands, reduce="logsumexp"))
+    assert isinstance(plan.kernel, ChunkedFold)
+
+
+def test_a_missing_triton_is_named_only_where_memory_needs_it():
+    ours, plain, operands = _job("logsumexp")
+    with mock.patch.object(gpu, "absence", return_value="it needs Triton"):
+        with posing_as(H100), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            ours(*operands)
+        with posing_as(Card(0, (9, 0))), pytest.warns(UserWarning, match="it needs Triton"):
+            assert_as_accurate_as_torch(ours, plain, operands)
+
+
+@contextlib.contextmanager
+def _measured_to_win(least_work=0):
+    kinds = "routed", "rank-1", "logsumexp-per-stack", "run"
+    wins = {((9, 0), "float32", kind): measured.Region(least_work, 16, 16) for kind in kinds}
+    with posing_as(H100), large_tiles(), mock.patch.dict(measured.WINS, wins, clear=True):
+        yield
+
+
+def _winner(kind):
+    """A function of operands, the same in plain torch, and the operands."""
+    if kind == "rank-1":
+        operands = torch.randn(30, 2, 16), torch.randn(16, 16), *torch.randn(3, 2, 16)
+        return *(
+            functools.partial(f, member_dim=-2) for f in (batch_linear, rank_one_formula)
+        ), operands
+    if kind == "run":
+        model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Tanh())
+        return (
+            linstack.accelerate(copy.deepcopy(model)),
+            lambda x: copy.deepcopy(model).to(x.dtype)(x),
+            [torch.randn(60, 16)],
+        )
+    return _job(kind)
+
+
+winners = pytest.mark.parametrize("kind", ["routed", "logsumexp", "rank-1", "run"])
+
+
+@needs_interpreter
+@winners
+def test_triton_is_picked_just_where_it_was_measured_to_win(kind):
+    ours, plain, operands = _winner(kind)
+    work = (90 if kind == "logsumexp" else 60) * 16 * 16
+    for least_work in (work, work + 1):
+        with _measured_to_win(least_work):
+            assert_as_accurate_as_torch(ours, plain, operands)
+            assert bool(plans_behind(ours(*_with_gradients(operands)))) == (least_work == work)
+            assert kind == "run" or not plans_behind(ours(*(t.half() for t in operands)))
+
+
+@contextlib.contextmanager
+def _broken(which):
+    """Launches fail, as Triton's first does where there is no C compiler."""
+    import triton
+
+    interface, attempts = triton.runtime.KernelInterface, []
+    launcher = interface.__getitem__
+
+    def launch(kernel, grid):
+        name = kernel.fn.__name__
+        if which == "all" or name in ("_outer_product", "_weight_gradient", "_steps_backward"):
+            attempts.append(name)
+            raise RuntimeError("Failed to find C compiler")
+        return launcher(kernel, grid)
+
+    def refuse(name):
+        attempts.append(name)
+        raise OSError("Failed to find C compiler")
+
+    patch = mock.patch.object(interface, "__getitem__", launch)
+    with (
+        mock.patch.object(gpu, "importlib", mock.Mock(import_module=refuse))
+        if which == "import"
+        else patch
+    ):
+        yield attempts
+
+
+@needs_interpreter
+@winners
+@pytest.mark.parametrize("which", ["import", "all", "backward"])
+def test_a_triton_that_fails_gives_one_warning_and_a_fallback(kind, which):
+    ours, plain, operands = _winner(kind)
+    with _measured_to_win(), _broken(which) as attempts:
+        with pytest.warns(UserWarning, match="Failed to find C compiler.*Python.h") as said:
+            [assert_as_accurate_as_torch(ours, plain, operands) for _ in range(2)]
+        assert (len(said), len(attempts)) == (1, 1)
+        assert not plans_behind(ours(*_with_gradients(operands)))
+
+
+@needs_interpreter
+@winners
+@pytest.mark.parametrize("which", ["import", "all", "backward"])
+def test_a_triton_that_fails_raises_if_it_was_named(kind, which):
+    ours, plain, operands = _winner(kind)
+    dy = plain(*operands).detach()
+    with (
+        planned_anew(),
+        _broken(which),
+        linstack.use_backend("triton"),
+        pytest.raises(RuntimeError, match="C compiler"),
+    ):
+        results(ours, operands, dy)
+    assert not gpu.failures
+
+
+def test_a_run_that_was_not_measured_says_why_it_is_not_fused():
+    from linstack._interop import sequences
+
+    sequences._say_once.cache_clear()
+    model = linstack.accelerate(nn.Sequential(nn.Linear(3, 4), nn.Dropout()), fast_dropout=True)
+    with posing_as(H100), pytest.warns(UserWarning, match=r'not measured.*use_backend\("triton"\)'):
+        assert not chains_behind(model(torch.randn(2, 3)))
+
+
+def test_masked_outputs_get_zero_in_second_order_too():
+    ours, _, (x, weight, bias) = _job("logsumexp")
+    bias[:, 0] = -math.inf
+    with posing_as(H100):
+        y = ours(*_with_gradients([x, weight, bias]))
+        (first,) = torch.autograd.grad(y.sum(), weight, create_graph=True)
+    assert not first[:, 0].any()
+    assert torch.autograd.grad(first.square().sum(), x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["routed", "subsets", "members", "logsumexp", "rank-1"])
+@pytest.mark.parametrize("memory", [0, 1 << 30])
+def test_inductor_gets_torchs_operators_where_the_card_has_room(name, memory):
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+
+    def note(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    form = Form(name).to("meta")
+    torch.compiler.reset()
+    with posing_as(Card(memory), "meta"):
+        compiled = torch.compile(form, fullgraph=True, backend=aot_autograd(fw_compiler=note))
+        for rows in (6, 12):
+            assert compiled(*form.inputs(rows)).shape == form(*form.inputs(rows)).shape
+    needs_kernel = not memory and name in ("routed", "logsumexp")
+    assert {"linstack" in code for code in graphs} == {needs_kernel}
