@@ -442,4 +442,4 @@ def test_inductor_gets_torchs_operators_where_the_card_has_room(name, memory):
         for rows in (6, 12):
             assert compiled(*form.inputs(rows)).shape == form(*form.inputs(rows)).shape
     needs_kernel = not memory and name in ("routed", "logsumexp")
-    assert {"linstack" in code for code in graphs} == {needs_kernel}
+    assert {"linstack.kernel" in code for code in graphs} == {needs_kernel}

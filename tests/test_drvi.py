@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from linstack import accelerate, use_backend
 
 from .support import ran_on_a_kernel, run_python
+from .test_gpu_counts import assert_no_more_work_than_the_peer
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!linstack)")
 TRAINING = {"max_epochs": 2, "accelerator": "cpu", "enable_progress_bar": False, "batch_size": 32}
@@ -190,3 +191,10 @@ def test_the_compiled_decoder_stays_fused(kernel_calls):
     model.module.decoder.compile(backend="aot_eager")
     assert_close(_decode(model)[0], expected)
     assert "logsumexp forward" in [call.name for call in kernel_calls]
+
+
+@pytest.mark.parametrize("table", ["drvi", "drvi-per-split"])
+def test_on_a_gpu_a_step_does_no_more_work_than_the_plain_one(table):
+    with use_backend("auto"):
+        assert_no_more_work_than_the_peer(table, 90, "tf32", slice(1))
+        assert_no_more_work_than_the_peer(table, 90, "bfloat16", slice(1, 2), times=8)

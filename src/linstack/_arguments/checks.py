@@ -1,6 +1,7 @@
 """Checks of the user's arguments. Each error says what was expected and what came."""
 
 import operator
+from collections.abc import Sequence
 from numbers import Real
 from typing import SupportsIndex
 
@@ -128,12 +129,12 @@ def check_rank_one(
 
 
 @untraced
-def check_routed_rows(x: Tensor, index: Tensor) -> None:
-    for rows, picks in zip(reversed(x.shape[:-1]), reversed(index.shape), strict=False):
+def check_routed_rows(x: Tensor, index_shape: Sequence[int]) -> None:
+    for rows, picks in zip(reversed(x.shape[:-1]), reversed(index_shape), strict=False):
         if surely(rows != picks) and surely(rows != 1) and surely(picks != 1):
             raise OperandError(
                 f"expected stack_subset to broadcast with the rows {tuple(x.shape[:-1])} of an "
-                f"input of shape {tuple(x.shape)}, got {tuple(index.shape)}"
+                f"input of shape {tuple(x.shape)}, got {tuple(index_shape)}"
             )
 
 

@@ -64,7 +64,7 @@ def by_index(
 
 def broadcast(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     """Views of both in which each row of x has its own entry of `index`."""
-    checks.check_routed_rows(x, index)
+    checks.check_routed_rows(x, index.shape)
     index = torch.broadcast_tensors(index, index.new_empty(()).expand(x.shape[:-1]))[0]
     return x.expand(*index.shape, x.shape[-1]), index
 

@@ -4,6 +4,7 @@ On an accelerator, an index that many rows share picks them once, as a user woul
 rows one by one would copy a weight for each.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -60,12 +61,13 @@ def result_of_stacks(
         shape = tuple(key.shape)
     else:
         shape = (len(range(len(weight))[key]),) if isinstance(index, slice) else ()
-    entries = torch.empty(shape, device="meta")
-    checks.check_routed_rows(x, entries)
-    count, leading = entries.numel(), torch.broadcast_shapes(x.shape[:-1], shape)
+    checks.check_routed_rows(x, shape)
+    pairs = itertools.zip_longest(reversed(x.shape[:-1]), reversed(shape), fillvalue=1)
+    leading = [own if surely(picks == 1) else picks for own, picks in pairs][::-1]
+    count, all_rows = math.prod(list(shape)), math.prod(leading)
     gathered = count * weight.shape[1] * weight.shape[2] * weight.element_size()
     is_small = surely(count <= len(weight)) or surely(gathered <= by_hand.MOST_GATHERED_BYTES)
-    if not (is_small and surely(count > 0) and surely(count < math.prod(list(leading)))):
+    if not (is_small and surely(count > 0) and surely(count < all_rows)):
         return None
     # The index must change along the last dimension of the rows alone, or along the first alone.
     is_last = bool(shape) and surely(shape[-1] == count) and surely(leading[-1] == count)
@@ -79,7 +81,7 @@ def result_of_stacks(
         return fold(x, weight, bias)
     x, weight, bias = autocast(x).expand(*leading, -1), autocast(weight), autocast(bias)
     checks.check_like_weight(weight, x, bias)
-    others = math.prod(list(leading)) // count
+    others = all_rows // count
     if is_last:
         y = by_hand.side_by_side(x.reshape(others, count, x.shape[-1]), weight, bias)
     else:

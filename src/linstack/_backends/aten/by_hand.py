@@ -33,12 +33,12 @@ def form_for(spec: Spec, signature: Signature, card: Card, is_compiled: bool) ->
     *stacks, outputs, inputs = signature.weight_shape
     run, spare = _BY_LAYOUT[spec.layout], 0
     if stacks and spec.layout == "routed":
-        height, weight = tile_height(rows, spec.groups), outputs * inputs * size
-        gathered = rows * weight
-        tiled = (rows // height + spec.groups) * (weight + height * (inputs + outputs) * size)
-        is_small = surely(gathered <= min(MOST_GATHERED_BYTES, card.room // 2))
-        gathers = is_small or surely(gathered <= 2 * tiled)
-        run, spare = (_gathered, gathered) if gathers else (product.in_tiles, tiled)
+        weight = outputs * inputs * size
+        spare = rows * weight
+        if not surely(spare <= min(MOST_GATHERED_BYTES, card.room // 2)):
+            height = tile_height(rows, spec.groups)
+            tiled = (rows // height + spec.groups) * (weight + height * (inputs + outputs) * size)
+            run, spare = (product.in_tiles, tiled) if surely(2 * tiled < spare) else (run, spare)
     if spec.epilogue.fold == "sum" and _is_one_product(spec, signature):
         run, spare = _as_one_product, spec.groups * outputs * inputs * size
     elif spec.epilogue.fold:
@@ -84,6 +84,8 @@ _BY_LAYOUT: dict[str, Product] = {**product.BY_LAYOUT, "blocked": _blocked, "rou
 
 def side_by_side(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Takes (rows, K, I) to a contiguous (rows, K, O), in no more launches than `baddbmm`."""
+    if x.device.type not in ("cuda", "meta", "cpu"):  # Only these are known to honour the gaps.
+        return product.batched(x.transpose(0, 1), weight, bias).transpose(0, 1).contiguous()
     (rows, stacks, _), outputs = x.shape, weight.shape[1]
     y = x.new_empty_strided((stacks, rows, outputs), (outputs, stacks * outputs, 1))
     if bias is not None:

@@ -80,7 +80,9 @@ def launcher(kernel: Any, **options: object) -> Callable[[Callable[..., Launch]]
                     binary.packed_metadata, None, None, None, *arguments, *numbers,
                 )  # fmt: skip
             except Exception as error:
-                raise LaunchError(f"Triton cannot run {kernel.fn.__name__}: {error!r}") from error
+                # An error of Triton's compiler begins with the kernel's whole source.
+                cause = f"{type(error).__name__}: {str(error)[-300:]}"
+                raise LaunchError(f"Triton cannot run {kernel.fn.__name__} ({cause})") from error
 
         return launch
 

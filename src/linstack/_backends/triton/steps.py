@@ -2,6 +2,8 @@
 
 A program takes a slice of the rows of one group through all the steps, a block at a time. The
 backward kernel repeats the steps, and so needs only their input.
+
+Triton 3.6 cannot take the length of a tuple that holds None, so the steps are counted by `numbers`.
 """
 
 from typing import NamedTuple
@@ -85,10 +87,11 @@ def _steps(
         row_inside = positions < end
         x_rows = x + group * x_group * x_unit + positions * x_row
         values = block_at(x_rows, row_inside, columns * x_column, column_inside).to(tl.float32)
-        for i in tl.static_range(len(tensors)):
+        for i in tl.static_range(len(numbers)):
             values = _step(
                 values, tensors[i], strides[i], numbers[i], thresholds[i],
-                group, positions * groups + group, columns, width, KINDS[i], FIRST + i,
+                group, positions * groups + group, columns, width,
+                tl.constexpr(KINDS[i]), FIRST + i,
             )[0]  # fmt: skip
         at = (y + group * y_group * y_unit + positions * y_row)[:, None] + columns * y_column
         tl.store(at, values, row_inside[:, None] & column_inside[None, :])
@@ -111,7 +114,7 @@ def _steps_backward(
     begin, end = share(program // groups, slices, rows)
     # Triton has tuples, but can neither unpack one into another nor assign to an entry.
     sums = ()
-    for _ in tl.static_range(len(tensors)):
+    for _ in tl.static_range(len(numbers)):
         sums = sums + (tl.zeros((HEIGHT, WIDTH), tl.float32),)  # noqa: RUF005
     for first in range(begin, end, HEIGHT):
         positions = first + tl.arange(0, HEIGHT).to(tl.int64)
@@ -120,20 +123,21 @@ def _steps_backward(
         x_rows = x + group * x_group * x_unit + positions * x_row
         values = (block_at(x_rows, row_inside, columns * x_column, column_inside).to(tl.float32),)
         slopes = ()
-        for i in tl.static_range(len(tensors)):
+        for i in tl.static_range(len(numbers)):
             found = _step(
                 values[i], tensors[i], strides[i], numbers[i], thresholds[i],
-                group, positions * groups + group, columns, width, KINDS[i], FIRST + i,
+                group, positions * groups + group, columns, width,
+                tl.constexpr(KINDS[i]), FIRST + i,
             )  # fmt: skip
             values, slopes = values + (found[0],), slopes + (found[1],)  # noqa: RUF005
         offsets = (group * y_group * y_unit + positions * y_row)[:, None] + columns * y_column
         if y is not None:
-            tl.store(y + offsets, values[len(tensors)], inside)
+            tl.store(y + offsets, values[len(numbers)], inside)
 
         dy_rows = dy + group * dy_group * dy_unit + positions * dy_row
         d = block_at(dy_rows, row_inside, columns * dy_column, column_inside).to(tl.float32)
         new_sums = ()
-        for i in tl.static_range(len(tensors) - 1, -1, -1):
+        for i in tl.static_range(len(numbers) - 1, -1, -1):
             total = sums[i]
             if gradients[i] is not None:
                 total += tl.where(inside, d * values[i] if KINDS[i] == "scale" else d, 0)
@@ -147,7 +151,7 @@ def _steps_backward(
         sums = new_sums
         if dx is not None:
             tl.store(dx + offsets, d, inside)
-    for i in tl.static_range(len(tensors)):
+    for i in tl.static_range(len(numbers)):
         if gradients[i] is not None:
             tl.store(gradients[i] + program * width + columns, tl.sum(sums[i], 0), column_inside)
 
