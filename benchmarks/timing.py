@@ -51,7 +51,7 @@ def step(candidate: Candidate, mode: str) -> Callable[[], object]:
     # In the output's own layout, as an activation after the layer would send it back.
     with candidate.context():
         dy: Tensor = torch.randn_like(call(x))
-    return lambda: torch.autograd.grad(call(x), wanted, dy)
+    return lambda: torch.autograd.grad(call(x), wanted, dy, allow_unused=True)
 
 
 def _seconds(function: Callable[[], object], repeats: int, on_gpu: bool) -> float:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import linstack
+from benchmarks.gpu.rig import rehearsing
 
 from .support import ROOT, run_python
 
@@ -24,6 +25,13 @@ def _code(page):
 )
 def test_pages(page):
     exec(compile(_code(page), page, "exec"), {})
+
+
+def test_the_captured_update_calls_cuda_as_it_is_declared():
+    code = _code(ROOT / "docs" / "gpu.md")
+    with rehearsing():
+        exec(code.replace("inputs.is_cuda", "True"), {})
+        assert torch.cuda.CUDAGraph.return_value.replay.call_count == 5
 
 
 def _anchors(page):

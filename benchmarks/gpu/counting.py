@@ -131,6 +131,12 @@ class Counter(TorchDispatchMode):
         finally:
             self._is_busy = before
 
+    @contextlib.contextmanager
+    def _unseen(self) -> Iterator[None]:
+        """Under a dispatch mode that it knew of, linstack would run its reference."""
+        with self, mock.patch.object(torch._C, "_len_torch_dispatch_stack", int):
+            yield
+
     def of_call(self, function: Callable[[], object]) -> Counts:
         """The counts of its second call, when every plan and kernel is cached."""
 
@@ -138,8 +144,7 @@ class Counter(TorchDispatchMode):
             if event == "call" and not self._is_busy and _is_counted(frame.f_code.co_filename):
                 self._counts.python_calls += 1
 
-        # Under a dispatch mode that it knew of, linstack would run its reference.
-        with self, mock.patch.object(torch._C, "_len_torch_dispatch_stack", int):
+        with self._unseen():
             function()
             self._counts = found = Counts()
             sys.setprofile(on_event)
@@ -152,7 +157,8 @@ class Counter(TorchDispatchMode):
 
     def of(self, candidate: Candidate, mode: str) -> Counts:
         """A step of a whole model leaves out the optimizer, which is the same for all."""
-        step = timing.step(candidate.without_optimizer(), mode)
+        with self._unseen():  # This calls the model, which may read a value.
+            step = timing.step(candidate.without_optimizer(), mode)
         with candidate.context(), torch.set_grad_enabled(mode == "train"):
             return self.of_call(step)
 
