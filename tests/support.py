@@ -173,13 +173,20 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@contextlib.contextmanager
 def large_tiles():
     """The interpreter's time goes with the number of tiles, and hardly with their size."""
+    from linstack._backends.triton import head, shares
     from linstack._backends.triton.tiles import TILES, Tile
 
-    products, heads = Tile(128, 64, 32, 4, 2), Tile(128, 256, 128, 4, 2)
-    sizes = {"head": heads, "fold": Tile(256, 128, 0, 4, 2)}
-    return mock.patch.dict(TILES, {key: sizes.get(key[0].split()[-1], products) for key in TILES})
+    sizes = {"head": Tile(128, 256, 128, 4, 2), "fold": Tile(256, 128, 0, 4, 2)}
+    tiles = {key: sizes.get(key[0].split()[-1], Tile(128, 64, 32, 4, 2)) for key in TILES}
+    with (
+        mock.patch.dict(TILES, tiles),
+        mock.patch.object(head, "PROGRAMS", 4),
+        mock.patch.object(shares, "_BLOCK", 8192),
+    ):
+        yield
 
 
 def untouched_zeros(count):

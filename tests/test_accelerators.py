@@ -440,6 +440,24 @@ def test_inductor_gets_torchs_operators_where_the_card_has_room(name, memory):
     with posing_as(Card(memory), "meta"):
         compiled = torch.compile(form, fullgraph=True, backend=aot_autograd(fw_compiler=note))
         for rows in (6, 12):
-            assert compiled(*form.inputs(rows)).shape == form(*form.inputs(rows)).shape
+            found, expected = (f(*form.inputs(rows)) for f in (compiled, form))
+            assert (found.shape, found.stride()) == (expected.shape, expected.stride())
     needs_kernel = not memory and name in ("routed", "logsumexp")
     assert {"linstack.kernel" in code for code in graphs} == {needs_kernel}
+
+
+@calls
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_forms_by_hand_give_the_same_values_when_compiled(monkeypatch, name, dynamic):
+    monkeypatch.setattr(by_hand, "MOST_GATHERED_BYTES", 0 if name == "routed" else 1 << 29)
+    ours, plain, operands = _job(name)
+    torch.compiler.reset()
+    # Dynamo sees a CPU tensor for what it is, so "auto" would take the CPU kernel.
+    with (
+        posing_as(H100),
+        linstack.use_backend("aten"),
+        mock.patch.object(by_hand, "form_for", wraps=by_hand.form_for) as form_for,
+    ):
+        compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+        assert_as_accurate_as_torch(compiled, plain, operands)
+    assert form_for.called

@@ -79,7 +79,8 @@ def test_calls_leave_the_count_of_references_alone(backend_or_tile, reduce):
     def counts_after(steps):
         for _ in range(steps):
             layer(x, reduce=reduce).sum().backward()
-        gc.collect()
+        while gc.collect():  # What earlier tests left may take several rounds to free.
+            pass
         return torch.tensor([sys.getrefcount(each) for each in watched])
 
     before = counts_after(3)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..._op import reference
 from ..._op.spec import Operands, Signature, Spec
@@ -84,7 +85,8 @@ _BY_LAYOUT: dict[str, Product] = {**product.BY_LAYOUT, "blocked": _blocked, "rou
 
 def side_by_side(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Takes (rows, K, I) to a contiguous (rows, K, O), in no more launches than `baddbmm`."""
-    if x.device.type not in ("cuda", "meta", "cpu"):  # Only these are known to honour the gaps.
+    # A compiler would give the result other strides, and so might a device that we have not tried.
+    if is_dynamo_compiling() or x.device.type not in ("cuda", "meta", "cpu"):
         return product.batched(x.transpose(0, 1), weight, bias).transpose(0, 1).contiguous()
     (rows, stacks, _), outputs = x.shape, weight.shape[1]
     y = x.new_empty_strided((stacks, rows, outputs), (outputs, stacks * outputs, 1))

@@ -1,8 +1,8 @@
 """Folds of stacked rows, in kernels that store neither the product z nor its gradient.
 
 The forward kernel takes a tile of the result through the stacks. Each backward kernel holds a tile
-of one gradient, and streams the other operand past it. All three add up z in the same steps, so that
-they agree bit for bit: the exponential would magnify any difference.
+of one gradient, and streams the other operand past it. All three add up z in the same steps, so
+that they agree bit for bit: the exponential would magnify any difference.
 
 What a kernel holds is the left operand of its products, which lets their results stay in registers.
 So two of the three compute the transpose of z.

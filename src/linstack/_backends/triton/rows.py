@@ -80,7 +80,7 @@ def block_at(rows: tensor, row_inside: tensor, offsets: tensor, column_inside: t
 
 @triton.jit
 def _multiply(a: tensor, b: tensor, sums: tensor, PRECISION: tl.constexpr) -> tensor:
-    if PRECISION == "widened" or PRECISION == "split and widened":  # noqa: SIM109
+    if PRECISION == "widened" or PRECISION == "split and widened":
         # The interpreter cannot multiply bfloat16. In float32 its rounding would depend on a row's
         # place in the tile, which that of the tensor cores does not.
         a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
@@ -107,7 +107,7 @@ def dot(
 
     That is why we split float32 ourselves. Triton's "bf16x6" adds the same terms in one order.
     """
-    if PRECISION == "split" or PRECISION == "split and widened":  # noqa: SIM109
+    if PRECISION == "split" or PRECISION == "split and widened":
         a_high, a_middle, a_low = _parts(a)
         b_high, b_middle, b_low = _parts(b)
         small = _multiply(a_middle, b_middle, tl.zeros_like(sums), PRECISION)

@@ -12,7 +12,7 @@ from triton.language import tensor
 from .launch import Launch, ceil_div, launcher
 from .rows import span
 
-_BLOCK, _AT_ONCE = 256, 4
+_BLOCK, _AT_ONCE = 256, 8
 
 
 @triton.jit
