@@ -183,7 +183,7 @@ def large_tiles():
     tiles = {key: sizes.get(key[0].split()[-1], Tile(128, 64, 32, 4, 2)) for key in TILES}
     with (
         mock.patch.dict(TILES, tiles),
-        mock.patch.object(head, "PROGRAMS", 4),
+        mock.patch.multiple(head, PROGRAMS=4, _STEP=128),
         mock.patch.object(shares, "_BLOCK", 8192),
     ):
         yield

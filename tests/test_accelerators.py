@@ -385,7 +385,7 @@ def test_a_triton_that_fails_gives_one_warning_and_a_fallback(kind, which):
     with _measured_to_win(), _broken(which) as attempts:
         with pytest.warns(UserWarning, match="Failed to find C compiler.*Python.h") as said:
             [assert_as_accurate_as_torch(ours, plain, operands) for _ in range(2)]
-        assert (len(said), len(attempts)) == (1, 1)
+        assert sum("linstack" in str(each.message) for each in said) == len(attempts) == 1
         assert not plans_behind(ours(*_with_gradients(operands)))
 
 

@@ -157,6 +157,7 @@ def test_the_head_over_several_tiles_in_each_direction(
     randn = triton_backend.randn
     operands = randn(35, 3, inputs), randn(*weight_stacks, 36, inputs), randn(*bias_stacks, 36)
     pair = [functools.partial(f, reduce=reduce) for f in (stacked_linear, stacked_loop)]
+    monkeypatch.setattr("linstack._backends.triton.head._STEP", 16)
     with _tiny_head_tiles():
         assert_as_accurate_as_torch(*pair, operands)
 

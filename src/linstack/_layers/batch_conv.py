@@ -77,8 +77,10 @@ class _BatchConv(RankOneLayer):
         is_eager = mode == "eager" and not any_autocast_enabled()
         is_fast = weight is not None and is_eager and x.numel() and not x.is_complex()
         geometry = _geometry(conv) if is_fast else None
-        picks = member is not None and not x.is_cpu
-        if picks and (picked := subsets.of_members(x, member, 0, mode, r, s, bias)):
+        picked = None
+        if member is not None and not x.is_cpu:
+            picked = subsets.of_members(x, member, 0, mode, r, s, bias)
+        if picked is not None:
             r, s, bias = picked
         elif geometry is None or member is not None or len(x) % len(r):
             index = rows.member_of_each_row(x.shape[0], r.shape[0], x.device, member)
