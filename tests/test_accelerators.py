@@ -21,11 +21,11 @@ from torch.utils.checkpoint import checkpoint
 import linstack
 from benchmarks.extensions import planned_anew
 from benchmarks.gpu.posing import H100, posing_as
-from linstack._backends import gpu, measured
 from linstack._backends.aten import by_hand, product
 from linstack._backends.aten.chunked import ChunkedFold
 from linstack._backends.aten.tiles import Tiles
 from linstack._backends.cards import Card
+from linstack._backends.gpu import health, measured
 from linstack._core import shortage
 from linstack._torch.notices import say_once
 from linstack.functional import batch_linear, stacked_linear
@@ -301,7 +301,7 @@ def test_chunks_stay_where_the_head_would_multiply_far_more(capability, inputs):
 
 def test_a_missing_triton_is_named_only_where_memory_needs_it():
     ours, plain, operands = _job("logsumexp")
-    with mock.patch.object(gpu, "absence", return_value="it needs Triton"):
+    with mock.patch.object(health, "absence", return_value="it needs Triton"):
         with posing_as(H100), warnings.catch_warnings():
             warnings.simplefilter("error")
             ours(*operands)
@@ -370,7 +370,7 @@ def _broken(which):
 
     patch = mock.patch.object(interface, "__getitem__", launch)
     with (
-        mock.patch.object(gpu, "importlib", mock.Mock(import_module=refuse))
+        mock.patch.object(health, "importlib", mock.Mock(import_module=refuse))
         if which == "import"
         else patch
     ):
@@ -402,7 +402,7 @@ def test_a_triton_that_fails_raises_if_it_was_named(kind, which):
         pytest.raises(RuntimeError, match="C compiler"),
     ):
         results(ours, operands, dy)
-    assert not gpu.failures
+    assert not health.failures
 
 
 def test_a_run_that_was_not_measured_says_why_it_is_not_fused():

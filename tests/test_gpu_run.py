@@ -13,8 +13,8 @@ import linstack
 from benchmarks.gpu import summary
 from benchmarks.gpu.__main__ import STAGES, run_stage
 from benchmarks.gpu.preparing import fingerprint
-from linstack._backends import measured
-from linstack._backends.measured import Region
+from linstack._backends.gpu import measured
+from linstack._backends.gpu.measured import Region
 
 from .support import ROOT, run_python
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import linstack
-from linstack._backends import gpu
 from linstack._backends.cards import Card
+from linstack._backends.gpu import health
 
 from . import counting, jobs
 from .posing import described_as, in_precision
@@ -122,7 +122,7 @@ def _launches(rig: Rig, name: str, path: str, precision: str) -> dict[str, Any]:
             job.train()
             torch.cuda.synchronize()
     seen = [e.name[:60] for e in profiled.events() if e.device_type == getattr(DeviceType, kind)]
-    if path == "triton" and gpu.runs_on() == "interpreter":  # It cannot run meta tensors.
+    if path == "triton" and health.runs_on() == "interpreter":  # It cannot run meta tensors.
         return {"launches": len(seen)}
     with counting.counting_on(rig.architecture) as counter, _on(rig, path, precision):
         counted = counter.of_call(jobs.prepared(name, rows, dtype, "meta").train)

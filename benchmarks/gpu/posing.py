@@ -10,8 +10,9 @@ from unittest import mock
 
 import torch
 
-from linstack._backends import cards, gpu
+from linstack._backends import cards
 from linstack._backends.cards import Card
+from linstack._backends.gpu import health
 
 from ..extensions import planned_anew
 
@@ -48,7 +49,7 @@ def in_precision(name: str) -> Iterator[torch.dtype]:
 def described_as(card: Card, kind: str) -> Iterator[None]:
     """Give linstack this description of the devices of one kind."""
     describe = mock.patch.object(cards, "described", side_effect=lambda d: {kind: card}.get(d.type))
-    with describe, mock.patch.object(gpu, "failures", []), planned_anew():
+    with describe, mock.patch.object(health, "failures", []), planned_anew():
         yield
 
 
@@ -104,7 +105,7 @@ def absent_driver(architecture: int, on_launch: OnLaunch, compiles: bool) -> Ite
     )
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(gpu, "absence", return_value=None),
+        mock.patch.object(health, "absence", return_value=None),
         mock.patch.object(triton.compiler.CompiledKernel, "_init_handles", load)
         if compiles
         else mock.patch.object(triton.JITFunction, "_do_compile", skip_compiling),

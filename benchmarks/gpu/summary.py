@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from linstack._backends import measured
-from linstack._backends.measured import Region
+from linstack._backends.gpu import measured
+from linstack._backends.gpu.measured import Region
 
 from ..report import markdown
 from .preparing import fingerprint
@@ -33,7 +33,7 @@ def read(paths: Iterable[Path]) -> list[Line]:
 
 
 def _size(table: str, shape: list[int]) -> tuple[str, int, int, int]:
-    """The kind of call, its multiply-adds, its inputs and its outputs, as `gpu.py` counts them."""
+    """The kind of call, its multiply-adds, its inputs and its outputs, as `wins.py` counts them."""
     rows, groups, *widths = shape
     if table in ("tabm", "critics-droq"):
         return "run", rows * groups * max(widths) ** 2, max(widths), max(widths)

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._backends import cpu, gpu
+from .._backends import cpu
 from .._backends.chain_plan import run_with_autograd
 from .._backends.cpu_chain import CpuChainPlan
+from .._backends.gpu import backend as gpu
+from .._backends.gpu import health
 from .._op.chain import Layer, Tensors
 from .._torch.calls import any_autocast_enabled, mode_of, surely
 from . import compiled_chain
@@ -62,8 +64,8 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
             # The separate layers would allow `x += layers(x)`, so the backward pass needs a copy.
             x = x.clone() if any(t is not None and t.requires_grad for t in (x, *tensors)) else x
         return memo.length, run_with_autograd(plan, x, *tensors)
-    except gpu.LaunchError as error:
-        gpu.give_up(error, is_forced=name == "triton")
+    except health.LaunchError as error:
+        health.give_up(error, is_forced=name == "triton")
         return len(layers), None
 
 

@@ -8,10 +8,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .._backends import composed, cpu, gpu
+from .._backends import composed, cpu
 from .._backends.aten import backend as aten
 from .._backends.aten import by_hand
 from .._backends.cards import card_of
+from .._backends.gpu import backend as gpu
+from .._backends.gpu import wins
 from .._backends.kernel_plan import KernelPlan
 from .._op import caches
 from .._op.plan import run_with_autograd
@@ -122,14 +124,14 @@ def form_by_hand(
     if card is None or name not in ("auto", "aten"):
         return None
     # The measurements are of eager torch. They say nothing of what Inductor makes of a call.
-    if name == "auto" and not is_compiled and gpu.was_faster(spec, signature):
+    if name == "auto" and not is_compiled and wins.was_faster(spec, signature):
         return None
     return by_hand.form_for(spec, signature, card, is_compiled)
 
 
 def runs_plain_torch(x: Tensor) -> bool:
     """Whether a dense or rank-1 layer is sure to get only torch's usual operators for x."""
-    return not x.is_cpu and forced.name == "auto" and not gpu.has_wins_on(x.device)
+    return not x.is_cpu and forced.name == "auto" and not wins.has_wins_on(x.device)
 
 
 def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
@@ -143,7 +145,7 @@ def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
     faster: Backend = aten
     if card_of(signature.device) is None:
         faster = cpu if cpu.takes(signature.dtype, signature.device) else aten
-    elif gpu.is_worth_trying(spec, signature):
+    elif wins.is_worth_trying(spec, signature):
         faster = gpu
     if reason := faster.refusal(spec, signature):
         say_why_not(reason)

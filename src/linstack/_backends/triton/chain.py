@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._op.chain import Chain, Step, Tensors
-from .. import gpu
 from ..chain_plan import ChainPlan, Results, replayed
+from ..gpu import health
 from . import steps
 from .launch import ceil_div
 from .shares import add_up, room_for
@@ -82,8 +82,8 @@ class TritonChainPlan(ChainPlan):
     ) -> Results:
         try:
             return self.gradients(x, tensors, kept, dy, needed)
-        except gpu.LaunchError as error:
-            gpu.give_up(error, self._is_forced)
+        except health.LaunchError as error:
+            health.give_up(error, self._is_forced)
         return replayed(self.chain, (x, *tensors), dy, needed)
 
     def gradients(

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from ..._op import caches
-from ..gpu import LaunchError
+from ..gpu.health import LaunchError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _MOST_PROGRAMS = (1 << 31) - 1  # This is CUDA's limit on a grid.

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._op.chain import Chain, Members, Step
 from ..._op.plan import Plan, replayed, run_with_autograd
 from ..._op.spec import Gradients, Operands, Spec
-from .. import gpu
+from ..gpu import health
 from ..kernel_plan import SpecPlan
 from .chain import TritonChainPlan
 
@@ -35,8 +35,8 @@ class AroundCublas:
                 return self._chains[has_bias].infer(x, tensors)
             call = _Call(self._plan, self._chains[has_bias], self._is_forced)
             return run_with_autograd(call, *operands)
-        except gpu.LaunchError as error:
-            gpu.give_up(error, self._is_forced)
+        except health.LaunchError as error:
+            health.give_up(error, self._is_forced)
         return self._plan.plain(operands)
 
 
@@ -66,8 +66,8 @@ class _Call(Plan):
                 operands.x, tensors, self.kept[0], dy, flags
             )
             return Gradients(dx, dweight, dr, *rest)
-        except gpu.LaunchError as error:
-            gpu.give_up(error, self._is_forced)
+        except health.LaunchError as error:
+            health.give_up(error, self._is_forced)
         return replayed(self, self.plain, operands, dy, needed)
 
     def plain(self, operands: Operands) -> Tensor:

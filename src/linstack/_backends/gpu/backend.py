@@ -1,0 +1,71 @@
+"""The "triton" backend. It imports Triton only when a call is to run on it."""
+
+import math
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..._op.chain import Chain, Tensors
+from ..._op.spec import Signature, Spec
+from ..aten import backend as aten
+from ..aten.chunked import ChunkedFold
+from ..chain_plan import ChainPlan
+from ..kernel_plan import KernelPlan
+from . import health, wins
+
+
+def absence() -> str | None:
+    return health.absence()
+
+
+def runs_on() -> str:
+    return health.runs_on()
+
+
+def refusal(spec: Spec, signature: Signature) -> str | None:
+    return health.refusal_of(signature.dtype, signature.device)
+
+
+def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
+    fallback = aten.plan(spec, signature, is_forced)
+    if not math.prod(signature.x_shape + signature.weight_shape):
+        return fallback  # There is nothing to multiply.
+    try:
+        precision = wins.precision_of(signature.dtype, signature.precision)
+        kernel = health.kernels("passes").Passes(precision, health.capability_of(signature.device))
+    except health.LaunchError as error:
+        health.give_up(error, is_forced)
+        return fallback
+    is_head = spec.layout == "stacked" and spec.epilogue.fold is not None
+    is_for_memory = is_head and not (is_forced or wins.was_faster(spec, signature))
+    if is_for_memory and not kernel.folds_cheaply(*signature.weight_shape[-2:]):
+        return fallback  # Chunks save memory too.
+    # A tile needs rows that share a weight, and a fused fold needs rows that share a result.
+    if spec.layout == "routed" and spec.epilogue.fold:
+        kernel = ChunkedFold(kernel)
+    found = KernelPlan(
+        spec, signature, kernel if is_forced else health.OrElse(kernel, fallback.kernel)
+    )
+    if wins.kind_of(spec, signature) == "rank-1":
+        found.in_torch = health.kernels("rank_one").AroundCublas(found, is_forced)
+    return found
+
+
+def obstacle_to_chains(x: Tensor, is_forced: bool) -> str | None:
+    if is_dynamo_compiling():
+        return "Inductor fuses them by itself"
+    if is_forced:
+        return health.refusal_of(x.dtype, x.device)
+    if wins.region_for_chains(x):
+        return health.refusal_of(x.dtype, x.device)
+    return (
+        "its fused kernels were not measured to be faster on this device and in this precision. "
+        'On an NVIDIA GPU, use_backend("triton") asks for them'
+    )
+
+
+def chain_plan(chain: Chain, x: Tensor, tensors: Tensors, is_forced: bool) -> ChainPlan | None:
+    """None if the layers are to run one by one."""
+    if not (is_forced or wins.chain_was_faster(chain, x, tensors)):
+        return None
+    return health.kernels("chain").TritonChainPlan(chain, x, tensors, is_forced)

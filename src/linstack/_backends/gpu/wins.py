@@ -1,0 +1,84 @@
+"""Which calls "auto" gives to Triton: those measured to be faster, and those short of memory."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..._op.chain import Chain, Tensors
+from ..._op.spec import Signature, Spec
+from . import health, measured
+
+
+def precision_of(dtype: torch.dtype, setting: str | None) -> str:
+    """`setting` is torch's, for float32 products."""
+    return "tf32" if dtype == torch.float32 and setting == "tf32" else str(dtype).split(".")[1]
+
+
+def precision_for(x: Tensor) -> str:
+    return precision_of(x.dtype, torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None)
+
+
+def kind_of(spec: Spec, signature: Signature) -> str | None:
+    """The name under which such calls are measured, if they are."""
+    is_shared = len(signature.weight_shape) == 2
+    if spec.layout == "routed":
+        return None if is_shared or spec.epilogue.fold else "routed"
+    if signature.has_scales:
+        is_even = spec.layout == "stacked" or signature.x_shape[0] == spec.groups * spec.run
+        return "rank-1" if is_even else None
+    if spec.epilogue.fold == "logsumexp":
+        return "logsumexp-shared" if is_shared else "logsumexp-per-stack"
+    return None
+
+
+def _region(kind: str | None, precision: str, device: torch.device) -> measured.Region | None:
+    region = measured.WINS.get((health.capability_of(device), precision, kind or ""))
+    if region is None or health.failures or health.absence():
+        return None
+    try:
+        health.kernels("passes")
+    except health.LaunchError as error:
+        health.give_up(error, is_forced=False)
+    return None if health.failures else region
+
+
+def has_wins_on(device: torch.device) -> bool:
+    if not measured.WINS or is_dynamo_compiling():
+        return False
+    capability = health.capability_of(device)
+    return any(key[0] == capability for key in measured.WINS)
+
+
+def was_faster(spec: Spec, signature: Signature) -> bool:
+    precision = precision_of(signature.dtype, signature.precision)
+    region = _region(kind_of(spec, signature), precision, signature.device)
+    rows = signature.x_shape[0] * (spec.groups if spec.layout == "stacked" else 1)
+    outputs, inputs = signature.weight_shape[-2:]
+    return region is not None and region.holds(rows * inputs * outputs, inputs, outputs)
+
+
+def is_worth_trying(spec: Spec, signature: Signature) -> bool:
+    """For a call that does not run by hand. Folds and routed rows then need to save memory."""
+    is_routed = spec.layout == "routed" and len(signature.weight_shape) == 3
+    is_capable = signature.dtype in health.DTYPES and health.capability_of(signature.device) >= (
+        8,
+        0,
+    )
+    saves_memory = (
+        is_capable and not health.failures and (is_routed or spec.epilogue.fold is not None)
+    )
+    return saves_memory or was_faster(spec, signature)
+
+
+def region_for_chains(x: Tensor) -> measured.Region | None:
+    return _region("run", precision_for(x), x.device) if has_wins_on(x.device) else None
+
+
+def chain_was_faster(chain: Chain, x: Tensor, tensors: Tensors) -> bool:
+    region, rows = region_for_chains(x), math.prod(chain.shape_of(x.shape, 1))
+    widest = max((t.shape[-1] for t in tensors if t is not None), default=0)
+    # Around a bare ReLU, torch's own operators already make as few launches.
+    saves = any(step.kind in ("scale", "norm", "seeded dropout") for step in chain.steps)
+    return saves and region is not None and region.holds(rows * widest * widest, widest, widest)
