@@ -364,7 +364,7 @@ def _broken(which):
             raise RuntimeError("Failed to find C compiler")
         return launcher(kernel, grid)
 
-    def refuse(name):
+    def refuse(name, package):
         attempts.append(name)
         raise OSError("Failed to find C compiler")
 

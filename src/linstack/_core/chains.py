@@ -45,10 +45,9 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
             return count, None
         return count, compiled_chain.run(chain, x, tensors[: len(chain.steps)])
 
-    kinds = [t is None or (t.shape, t.dtype, t.device) for t in tensors]
-    precision = x.is_cuda and torch.backends.cuda.matmul.fp32_precision
-    key = layers, name, precision, x.shape, x.dtype, x.device, x.is_contiguous(), *kinds
-    memo = memo_under(key)
+    kinds = [t is None or (t.shape, t.dtype, t.is_cpu or t.device) for t in tensors]
+    place = x.is_cpu or (x.device, torch.backends.cuda.matmul.fp32_precision)
+    memo = memo_under((layers, name, place, x.shape, x.dtype, x.is_contiguous(), *kinds))
     try:
         if not memo.length:
             _plan(memo, layers, x, tensors)

@@ -1,4 +1,4 @@
-"""The generator of `fast_dropout`, in plain torch. The CPU kernel draws the same bits.
+"""The generator of `fast_dropout`, in plain torch. The kernels draw the same bits.
 
 SplitMix64 turns the seed, the step's position and the row's number into a 64-bit key for each row.
 Two rounds of multiplying and shifting then turn that key and the column into 31 bits.
