@@ -98,6 +98,7 @@ def test_every_form_gives_what_it_does_on_a_cpu(name):
         ((6, 2, 3), torch.tensor([3])),
         ((2, 6, 3), torch.tensor([[1], [3]])),
         ((2, 2, 3), torch.tensor([[1, 3]])),
+        ((2, 2, 3), torch.tensor([[[1, 3]]])),
         ((2, 3, 2, 3), torch.tensor([[1], [3], [0]])),
         ((1, 1, 3), torch.tensor([[1, 3], [0, 0]])),
     ],

@@ -78,7 +78,7 @@ def result_of_stacks(
     key = _to_keep(key)
     weight, bias = weight[key], bias if bias is None or bias.dim() == 1 else bias[key]
     if fold is not None:
-        return fold(x, weight, bias)
+        return fold(x.expand(*leading[:-1], *x.shape[-2:]), weight, bias)
     x, weight, bias = autocast(x).expand(*leading, -1), autocast(weight), autocast(bias)
     checks.check_like_weight(weight, x, bias)
     others = all_rows // count
