@@ -98,7 +98,9 @@ def test_the_best_of_many():
 @pytest.mark.parametrize(
     ("tables", "shape"),
     [
-        (["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32"),
+        pytest.param(
+            ["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32", marks=pytest.mark.thorough
+        ),
         (["routed-skewed", "ensembles", "conv1d"], "8,2,3,16,32"),
         (["tabm", "critics-droq", "critics-acting", "mlp-norm"], "8,3,16,32"),
     ],

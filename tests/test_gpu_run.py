@@ -23,7 +23,7 @@ def test_the_deadlines_add_up_to_less_than_ten_minutes():
     assert sum(seconds for _, seconds in STAGES.values()) < 590
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.skipif("triton" not in linstack.backends(), reason="needs Triton")
 def test_a_rehearsal_runs_every_stage(tmp_path):
     output = tmp_path / "run.jsonl"
