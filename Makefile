@@ -21,7 +21,7 @@ $(VENV)/.tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch==$(TORCH)
 	$(PIP) -r requirements-dev.txt
-	$(PIP) --no-deps torch-uncertainty==0.13.0 mlxtend
+	$(PIP) --no-deps torch-uncertainty==0.13.0 mlxtend stable-baselines3==2.9.2
 	$(BIN)/python -m pip show --quiet triton || [ "$$(uname)" != Linux ] || $(PIP) 'triton==3.8.*'
 	touch $@
 

@@ -1,6 +1,7 @@
 """Every table, by name."""
 
 from . import (
+    any_model,
     compiled,
     convolution,
     critics,
@@ -35,4 +36,4 @@ LAYERS = [
     rank_one.RANK_ONE_SCALING,
 ]
 STEPS = [*steps.TABM, *critics.TABLES, *steps.SINGLE]
-TABLES = {table.name: table for table in LAYERS + STEPS + models.TABLES}
+TABLES = {table.name: table for table in LAYERS + STEPS + any_model.TABLES + models.TABLES}

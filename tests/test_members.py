@@ -270,7 +270,7 @@ def _fails_at_last(matrix):
             r"\[2, 5\]",
         ),
         (lambda m: add_members(m, -1), ValueError, "got -1"),
-        (lambda m: member_view(m, [0, 1]), ValueError, "one member"),
+        (lambda m: member_view(m, []), ValueError, "one member"),
         (lambda m: freeze(m, torch.optim.SGD(m.parameters()), members=[7]), IndexError, "members"),
         (lambda m: freeze(m, "adam", members=[0]), TypeError, "got str"),
         (lambda m: linstack.clip_grad_norm_(m, -1), ValueError, "got -1"),

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import linstack
-from linstack._torch import calls, modules, names
+from linstack._torch import batching, calls, modules, names
 
 from .support import run_python
 
@@ -158,9 +158,11 @@ def test_an_unknown_torch_runs_on_aten_and_says_so_once(change, reason):
 
 def test_every_private_name_is_listed_and_present():
     assert not names.MISSING
-    source = inspect.getsource(calls) + inspect.getsource(modules)
+    source = "".join(map(inspect.getsource, (batching, calls, modules)))
     owners = "_C|forward_ad|module_globals|compiler|eval_frame|overrides|aten|gradient|y"
-    used = set(re.findall(rf"\b(?:{owners})\.(_\w+)", source))
+    used = set(re.findall(rf"\b(?:{owners}|Tensor)\.(_\w+)", source))
+    used = used - {"_autograd", "_functorch"} | set(re.findall(r"\b_functorch\.(\w+)", source))
+    used |= set(re.findall(r"_autograd\.(\w+)", source))
     used |= {f"_global{name}" for name in names.HOOK_TABLES}
     assert used == {name.rpartition(".")[2] for name in names.PRIVATE_NAMES}
 

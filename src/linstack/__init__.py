@@ -12,10 +12,13 @@ from ._ensemble.hooks import (
     _KeepBuffers,  # noqa: F401
     _load_own_buffers,
 )
-from ._ensemble.members import add_members, member_view, select_members
+from ._ensemble.mapped.module import Ensemble
+from ._ensemble.members import add_members, select_members
+from ._ensemble.rates import scale_lr
 from ._ensemble.stack import stack
 from ._ensemble.training import init_members_, param_groups
 from ._ensemble.unstack import unstack
+from ._ensemble.views import member_view
 from ._ensemble.wrapper import BatchEnsemble, batch_ensemble
 from ._interop.accelerate import accelerate
 from ._interop.subclass import _new_accelerated
@@ -31,6 +34,7 @@ __all__ = [
     "BatchConvTranspose2d",
     "BatchEnsemble",
     "BatchLinear",
+    "Ensemble",
     "StackedBatchNorm1d",
     "StackedLayerNorm",
     "StackedLinearLayer",
@@ -45,6 +49,7 @@ __all__ = [
     "init_members_",
     "member_view",
     "param_groups",
+    "scale_lr",
     "select_members",
     "stack",
     "unstack",

@@ -1,14 +1,16 @@
 """Checks of the user's arguments. Each error says what was expected and what came."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._torch.calls import surely, untraced
+
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
 class OperandError(RuntimeError, ValueError):
@@ -32,9 +34,30 @@ def check_amount(name: str, value: object) -> None:
         raise ValueError(f"expected {name} to be a number from 0 up, got {value!r}")
 
 
+def amount_for_each(name: str, values: Any, members: int) -> list[float]:
+    """From a sequence, an array or a tensor."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, Sequence) or isinstance(listed, str) or len(listed) != members:
+        raise ValueError(f"expected {name} for each of {members} members, got {values!r}")
+    for value in listed:
+        check_amount(f"each of {name}", value)
+    return [float(value) for value in listed]
+
+
 def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
+
+
+def checked_models(models: Iterable[_Model]) -> list[_Model]:
+    if isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList):
+        raise TypeError(f"expected several models, got one {type(models).__name__}")
+    models = list(models)
+    if not models:
+        raise ValueError("expected at least one model, got none")
+    for model in models:
+        check_module(model)
+    return models
 
 
 def label(name: str, module: nn.Module) -> str:

@@ -30,7 +30,8 @@ class ChainPlan:
         width, by_group = x.shape[-1], False
         for position, (step, tensor) in enumerate(zip(chain.steps, tensors, strict=True)):
             if step.kind in PRODUCTS and tensor is not None:
-                width, by_group = outputs_of(step, tensor.shape), step.members is not None
+                width = outputs_of(step, tensor.shape)
+                by_group = step.members is not None and chain.member_dim != 0
                 self.product_widths[position] = width
             elif step.kind == "norm":
                 by_group = False

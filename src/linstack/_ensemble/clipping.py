@@ -1,19 +1,25 @@
 """Gradient clipping that does not couple the members."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from .._arguments.checks import check_amount, check_module
+from .._arguments.checks import amount_for_each, check_amount, check_module
 from . import shards
 from .axis import member_tensors
 from .foreign import count_with_foreign, known_layers
 
 
 @torch.no_grad()
-def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+def clip_grad_norm_(model: nn.Module, max_norm: float | Sequence[float] | Tensor) -> Tensor:
     """Clip each member's gradients by their own norm, and those of shared parameters by theirs.
 
     Under FSDP2 every process must call it, and each gets the norms of all the members.
+
+    Args:
+        max_norm: One for all, or one for each member. Shared parameters then get the largest.
 
     Returns:
         The members' norms before clipping, (M,).
@@ -25,9 +31,14 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         torch.Size([3])
     """
     check_module(model)
-    check_amount("max_norm", max_norm)
     shards.show_shards(model)
     count = count_with_foreign(model, views=True)
+    limits: Any = max_norm
+    is_for_each = isinstance(max_norm, Sequence) or getattr(max_norm, "shape", ()) not in ((), (1,))
+    if is_for_each:
+        limits = amount_for_each("max_norm", max_norm, count)
+    else:
+        check_amount("max_norm", max_norm)
     with_members = dict.fromkeys(tensor for _, _, tensor in member_tensors(model, views=True))
     for layer in known_layers(model, "clip_grad_norm_", count):
         with_members |= dict.fromkeys(layer.tensors)
@@ -38,8 +49,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
     shared = [p for p in model.parameters() if p not in with_members and p.grad is not None]
     if shared:
-        _clip_together(shared, max_norm)
-    factors = (max_norm / (norms + 1e-6)).clamp(max=1)  # as in torch
+        _clip_together(shared, max(limits) if is_for_each else limits)
+    limits = norms.new_tensor(limits) if is_for_each else limits
+    factors = (limits / (norms + 1e-6)).clamp(max=1)  # as in torch
     for gradients in layouts:
         own = factors[_rows(gradients[0])]
         for part in map(shards.local, gradients):

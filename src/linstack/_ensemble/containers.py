@@ -14,26 +14,33 @@ Arguments = tuple[Args, Kwargs]
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`value` with `function` of each tensor, in new containers of the same types.
+    """`value` with `function` of each tensor, in new containers of the same types."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same for everything that is no container.
 
     Unlike torch's pytrees, it sees into any mapping and dataclass, such as a tokenizer's output.
     """
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, (list, tuple)):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_leaves(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if type(value) is dict:
-        return {key: map_tensors(function, item) for key, item in value.items()}
+        return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, MutableMapping):
         value = copy.copy(value)
         for key in list(value):
-            value[key] = map_tensors(function, value[key])
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value[key] = map_leaves(function, value[key])
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, map_tensors(function, getattr(value, field.name)))
-    return value
+            object.__setattr__(value, field.name, map_leaves(function, getattr(value, field.name)))
+        return value
+    return function(value)
 
 
 def tensors_in(value: object) -> list[Tensor]:

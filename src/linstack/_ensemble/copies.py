@@ -5,13 +5,15 @@ import copy
 import functools
 import types
 import weakref
+from collections.abc import Container
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from .references import Named, is_a, parts, reachable, replace
 
 Model = TypeVar("Model", bound=nn.Module)
+_Part = TypeVar("_Part")
 _CARRIERS = (
     dict,
     list,
@@ -32,11 +34,19 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
     `copy.deepcopy` shares functions and weak references, through which the copy would run the
     original's layers. Here they lead to the copy's own.
     """
-    memo = dict(replacements)
     owned = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
+    return copy_of_part(model, replacements, owned)
 
-    def leads_into_the_model(value: object) -> bool:
-        return any(id(part) in owned for _, part in reachable([("", value)], _carried))
+
+def leads_to(value: object, owned: Container[int]) -> bool:
+    """Whether it does so through containers and functions alone."""
+    return any(id(part) in owned for _, part in reachable([("", value)], _carried))
+
+
+def copy_of_part(whole: _Part, replacements: dict[int, Any], owned: Container[int]) -> _Part:
+    """`copy_with` for anything that a model holds. `owned` has the ids of its modules and tensors."""
+    memo = dict(replacements)
+    leads_into_the_model = functools.partial(leads_to, owned=owned)
 
     def copied(value: object) -> object:
         return copy.deepcopy(value, memo) if leads_into_the_model(value) else value
@@ -44,7 +54,9 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
     def not_replaced(path: str, value: object) -> list[Named]:
         return [] if id(value) in memo else parts(path, value)
 
-    held = [value for _, value in reachable([("", model)], not_replaced)]
+    held: list[Any] = [value for _, value in reachable([("", whole)], not_replaced)]
+    # `deepcopy` refuses a tensor with a history, such as a state that an earlier call has left.
+    memo = {id(t): t.detach().clone() for t in held if _has_a_history(t, memo)} | memo
     for method in (value for value in held if type(value) is types.MethodType):
         if id(method.__self__) in replacements:  # the replacement has another class
             memo[id(method)] = getattr(memo[id(method.__self__)], method.__name__, method)
@@ -56,7 +68,7 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
         closure = tuple(memo.get(id(cell), cell) for cell in old.__closure__ or ())
         memo[id(old)] = types.FunctionType(old.__code__, old.__globals__, closure=closure)
 
-    result = copy.deepcopy(model, memo)
+    result = copy.deepcopy(whole, memo)
     for cell in cells:
         memo[id(cell)].cell_contents = copied(cell.cell_contents)
     for old in functions:
@@ -67,6 +79,10 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
     copies = [new for key, new in memo.items() if key not in replacements and key != id(memo)]
     replace(copies, {id(old): weakref.ref(copied(old())) for old in weak})
     return result
+
+
+def _has_a_history(value: Any, replaced: Container[int]) -> bool:
+    return is_a(value, Tensor) and id(value) not in replaced and value.grad_fn is not None
 
 
 def _carried(path: str, value: object) -> list[Named]:

@@ -1,40 +1,23 @@
 """Keeps members as they are while an optimizer trains the rest."""
 
-import warnings
 from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from .._arguments.indices import IndexLike
 from . import shards
-from .axis import member_tensors
-from .foreign import count_with_foreign, known_layers
+from .axis import outer_modules
+from .foreign import count_with_foreign
 from .hooks import _KeepBuffers
+from .mapped.module import Ensemble
 from .members import chosen_members
+from .step_hooks import Handle, parameters_of, tensors_with_members
 
 # Some rows of this process's part of a tensor, or `...` for all of it.
 _Rows: TypeAlias = list[int] | EllipsisType
-
-
-class FreezeHandle:
-    def __init__(self, handles: list[RemovableHandle], guard: "_StepGuard") -> None:
-        self._handles, self._guard = handles, guard
-
-    def remove(self) -> None:
-        """End the freeze."""
-        self._guard.after_step()  # the last step may have ended in an exception
-        for handle in self._handles:
-            handle.remove()
-
-    def __enter__(self) -> "FreezeHandle":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
 
 
 def freeze(
@@ -43,7 +26,7 @@ def freeze(
     *,
     members: IndexLike = (),
     shared: bool = False,
-) -> FreezeHandle:
+) -> Handle:
     """Keep the values of some members bit-identical under `optimizer`, running statistics included.
 
     A gradient of zero would not do that: weight decay and momentum still move a value.
@@ -68,12 +51,7 @@ def freeze(
     """
     count = count_with_foreign(model)
     chosen = set(chosen_members("members", members, count))
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"expected a torch optimizer, got {type(optimizer).__name__}")
-    shards.show_shards(model)
-    _check_optimizer_trains(model, optimizer)
-    with_members = {tensor for _, _, tensor in member_tensors(model)}
-    with_members |= {t for layer in known_layers(model, "freeze", count) for t in layer.tensors}
+    with_members = tensors_with_members("freeze", model, count, optimizer)
 
     def frozen_rows(tensor: Tensor) -> _Rows | None:
         if tensor not in with_members:
@@ -86,35 +64,21 @@ def freeze(
         optimizer.register_step_post_hook(guard.after_step),
     ]
     stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    ensembles = [m for m in outer_modules(model).values() if isinstance(m, Ensemble)]
+    ensemble_of = {module: ensemble for ensemble in ensembles for module in ensemble.modules()}
     for module in model.modules():
         buffers = [(n, b) for n, b in module.named_buffers(recurse=False) if id(b) in stored]
-        if frozen := [(name, rows) for name, buffer in buffers if (rows := frozen_rows(buffer))]:
-            keep = _KeepBuffers(module, frozen)
+        if not (frozen := [(name, rows) for name, b in buffers if (rows := frozen_rows(b))]):
+            continue
+        keep = _KeepBuffers(module, frozen)
+        if module in ensemble_of:
+            handles.append(ensemble_of[module].keep_around_calls(keep))
+        else:
             handles.append(module.register_forward_pre_hook(keep))
             # Checkpointing ends a recomputation early, by an exception.
             handles.append(module.register_forward_hook(keep, always_call=True))
-    return FreezeHandle(handles, guard)
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _check_optimizer_trains(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    trained = set(_parameters_of(optimizer))
-    if not trained.isdisjoint(model.parameters()):
-        return
-    # A part of a sharded model may show gathered copies, and freezing those would do nothing.
-    if any(map(shards.is_sharded, trained)):
-        raise ValueError(
-            f"the optimizer's parameters are sharded, and {type(model).__name__} shows none of "
-            "them: pass the module that fully_shard was called on"
-        )
-    warnings.warn(
-        f"the optimizer trains none of the parameters of {type(model).__name__}, so freeze holds "
-        "only its buffers: pass the optimizer that trains it",
-        stacklevel=3,
-    )
+    # The last step may have ended in an exception, and left values to put back.
+    return Handle([guard.after_step, *(handle.remove for handle in handles)])
 
 
 class _StepGuard:
@@ -130,7 +94,7 @@ class _StepGuard:
     ) -> tuple[Any, Any]:
         self.after_step()  # the step before may have ended in an exception
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        own = [p for p in _parameters_of(optimizer) if p in self._rows]
+        own = [p for p in parameters_of(optimizer) if p in self._rows]
         self._clear_gradients(own)
         # Torch's optimizers leave alone what has no gradient, but a closure brings new ones.
         moving = [p for p in own if closure is not None or p.grad is not None]

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -102,16 +103,26 @@ class _KeepBuffers:
         self._had_statistics = self._has_statistics()
 
     def __call__(self, module: nn.Module, args: Args, *output: object) -> None:
-        # `data`, because autograd may have saved the buffer and must not see it change.
-        buffers = [(getattr(self._owner, name).data, rows) for name, rows in self._rows]
-        if not output:
-            if getattr(self._owner, "momentum", 0) is None:
-                self._warn_if_reset()
-            self._saved = [buffer[rows].clone() for buffer, rows in buffers if module.training]
-            return
-        for (buffer, rows), values in zip(buffers, self._saved, strict=False):
+        if output:
+            self.restore()
+        else:
+            self.save(module.training)
+
+    def save(self, is_training: bool = False) -> None:
+        """A view of the owner may be in training mode when the owner is not."""
+        if getattr(self._owner, "momentum", 0) is None:
+            self._warn_if_reset()
+        is_training = is_training or (self._owner is not None and self._owner.training)
+        self._saved = [buffer[rows].clone() for buffer, rows in self._buffers() if is_training]
+
+    def restore(self) -> None:
+        for (buffer, rows), values in zip(self._buffers(), self._saved, strict=False):
             buffer[rows] = values
         self._saved = []
+
+    def _buffers(self) -> list[tuple[Tensor, Any]]:
+        """Through `data`, because autograd may have saved a buffer and must not see it change."""
+        return [(getattr(self._owner, name).data, rows) for name, rows in self._rows]
 
     def _has_statistics(self) -> bool:
         counts = [getattr(self._owner, n)[r] for n, r in self._rows if n == "num_batches_tracked"]

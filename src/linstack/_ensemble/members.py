@@ -3,24 +3,31 @@
 from collections.abc import Set
 
 import torch
-from torch import Tensor
-from torch.nn.utils import parametrize
 
 from .._arguments.checks import check_count
 from .._arguments.indices import IndexLike, positions
 from .._layers.members import HasMembers, like
-from .._torch.modules import hook_tables
-from .axis import OneMember, count_members, member_tensors, resized
-from .copies import Model
+from .axis import count_members, member_tensors, outer_modules
+from .copies import Model, copy_with
 from .foreign import check_no_foreign_members
+from .mapped.module import Ensemble
+from .shards import check_not_sharded
 
 
 def chosen_members(name: str, members: IndexLike | Set[int], count: int) -> list[int]:
     members = sorted(members) if isinstance(members, Set) else members
-    chosen = positions(name, members, count, torch.device("cpu"))
+    if type(members) is list and all(type(m) is int and 0 <= m < count for m in members):
+        return members.copy()  # The general way would be a fifth of the cost of a view.
+    chosen = positions(name, members, count, torch.device("cpu"), "eager")
     if chosen.dim() > 1:
         raise IndexError(f"expected {name} to have one dimension, got shape {tuple(chosen.shape)}")
     return chosen.view(-1).tolist()
+
+
+def some_members(name: str, members: IndexLike, count: int) -> list[int]:
+    if chosen := chosen_members(name, members, count):
+        return chosen
+    raise ValueError(f"expected at least one member, got {members!r}")
 
 
 def select_members(model: Model, members: IndexLike) -> Model:
@@ -33,11 +40,9 @@ def select_members(model: Model, members: IndexLike) -> Model:
         3
     """
     count = count_members(model)
-    chosen = chosen_members("members", members, count)
-    if not chosen:
-        raise ValueError(f"expected at least one member, got {members!r}")
+    chosen = some_members("members", members, count)
     check_no_foreign_members(model, "select_members", count)
-    return resized(model, len(chosen), lambda tensor: like(tensor, tensor.detach()[chosen]))
+    return _with_rows(model, chosen)
 
 
 def add_members(model: Model, count: int) -> Model:
@@ -53,11 +58,10 @@ def add_members(model: Model, count: int) -> Model:
     """
     old, count = count_members(model), check_count("count", count, 0)
     check_no_foreign_members(model, "add_members", old)
-    rows = [*range(old), *[0] * count]
-    grown = resized(model, len(rows), lambda tensor: like(tensor, tensor.detach()[rows]))
+    grown = _with_rows(model, [*range(old), *[0] * count])
     before = {id(t): t.detach().clone() for _, _, t in member_tensors(grown)}
     with torch.no_grad():
-        for layer in grown.modules():
+        for layer in outer_modules(grown).values():
             if isinstance(layer, HasMembers) and count:
                 layer.reset_parameters()
         for layer, name, tensor in member_tensors(grown):
@@ -67,29 +71,14 @@ def add_members(model: Model, count: int) -> Model:
     return grown
 
 
-def member_view(model: Model, member: int) -> Model:
-    """One member of an ensemble, as an ensemble of one that has the very same parameters.
-
-    Its gradients go to `model`, and hooks on `model` run in it too. The other members get gradients
-    of zero, but weight decay and momentum still move them: `freeze` them. Save `model` itself.
-    Where `model` takes and returns (..., S, C), the view takes and returns (..., 1, C).
-
-    Example:
-        >>> layer = linstack.StackedLinearLayer(3, 8, 2)
-        >>> member_view(layer, 1)(torch.randn(16, 1, 8)).sum().backward()
-        >>> layer.bias.grad[:, 0]
-        tensor([ 0., 16.,  0.])
-    """
-    count = count_members(model)
-    chosen = chosen_members("member", member, count)
-    if len(chosen) != 1:
-        raise ValueError(f"expected one member, got {member!r}")
-    check_no_foreign_members(model, "member_view", count)
-    kept: list[object] = [*model.parameters(), *model.buffers()]
-    for module in model.modules():
-        kept += hook_tables(module)
-        kept += [value for value in vars(module).values() if isinstance(value, Tensor)]
-    view = resized(model, 1, lambda tensor: tensor, kept)
-    for module, name, _ in list(member_tensors(view)):
-        parametrize.register_parametrization(module, name, OneMember(chosen[0]), unsafe=True)
-    return view
+def _with_rows(model: Model, rows: list[int]) -> Model:
+    """A copy whose members are these."""
+    check_not_sharded(model)
+    replacements = {id(t): like(t, t.detach()[rows]) for _, _, t in member_tensors(model)}
+    result = copy_with(model, replacements)
+    for module in outer_modules(result).values():
+        if attribute := getattr(type(module), "count_attribute", None):
+            setattr(module, attribute, len(rows))
+        if isinstance(module, Ensemble):
+            module.storage.own[:] = [module.storage.own[row].copy() for row in rows]
+    return result

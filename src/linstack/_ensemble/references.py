@@ -16,7 +16,14 @@ from typing import Any
 from torch import Tensor, nn
 
 Named = tuple[str, object]  # an object, and the path by which a user would reach it
+
+
+class Cache:
+    """What linstack remembers about a model is no part of it, so nothing here looks inside."""
+
+
 _NEVER_ENTERED = (
+    Cache,
     type,
     types.ModuleType,
     types.CodeType,

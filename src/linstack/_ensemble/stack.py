@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments.checks import check_module, label
+from .._arguments.checks import checked_models, label
 from .._layers.members import HasMembers, like, own_tensors
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
@@ -55,13 +55,7 @@ def stack(models: Iterable[Model], *, example_inputs: object = None) -> Model:
         >>> stack(critics)(torch.randn(32, 1, 8)).shape
         torch.Size([32, 5, 1])
     """
-    if isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList):
-        raise TypeError(f"expected several models, got one {type(models).__name__}")
-    models = list(models)
-    if not models:
-        raise ValueError("expected at least one model, got none")
-    for model in models:
-        check_module(model)
+    models = checked_models(models)
     check_alike(models)
 
     replacements: dict[int, object] = {}

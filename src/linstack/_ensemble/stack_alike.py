@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from .._arguments.checks import label
 from .._layers.members import own_tensors
-from .._torch.modules import call_changers
+from .._torch.modules import BOOKKEEPING, call_changers
 from .references import is_a, parts
 
-_BOOKKEEPING = set(vars(nn.Module()))
 _VALUES = (
     type(None),
     numbers.Number,
@@ -59,7 +58,7 @@ def _description(model: nn.Module) -> dict[str, object]:
         name = name or "the model"
         facts[name] = f"{type(module).__qualname__} {first_names.setdefault(id(module), name)}"
         for key, value in vars(module).items():
-            if key not in _BOOKKEEPING and _is_a_setting(value):
+            if key not in BOOKKEEPING and _is_a_setting(value):
                 facts[f"{key} of {name}"] = getattr(value, "__code__", value)
         for key, tensor in own_tensors(module).items():
             tie = first_names.setdefault(id(tensor), f"{name}.{key}")
@@ -124,7 +123,7 @@ def _inner_settings(model: nn.Module) -> Iterator[tuple[str, object]]:
 
     for name, module in model.named_modules():
         for key, value in vars(module).items():
-            if key == "training" or key not in _BOOKKEEPING:
+            if key == "training" or key not in BOOKKEEPING:
                 for path, setting in values(key, value, ()):
                     yield f"{path} of {label(name, module)}", setting
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from .references import Named, attributes, global_data, is_a, parts, reachable
 
-_CONTAINERS = (dict, list, set, collections.deque)
+CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN_HOLDERS = (
-    *_CONTAINERS,
+    *CONTAINERS,
     tuple,
     nn.Module,
     functools.partial,
@@ -39,7 +39,7 @@ def state_of(model: nn.Module) -> Iterator[Named]:
         is_inside = id(value) in inside_an_object
         if is_a(value, _PLAIN_HOLDERS):
             found, is_inside = parts(path, value), is_inside and not is_a(value, nn.Module)
-        elif is_inside or not _is_the_users(value):
+        elif is_inside or not is_the_users(value):
             return []
         elif is_a(value, types.FunctionType):
             found = parts(path, value) + global_data(value)
@@ -53,7 +53,7 @@ def state_of(model: nn.Module) -> Iterator[Named]:
     return reachable([("", model), *model.named_buffers()], parts_of)
 
 
-def _is_the_users(value: object) -> bool:
+def is_the_users(value: object) -> bool:
     owner = value if is_a(value, types.FunctionType) else type(value)
     package = str(owner.__module__).partition(".")[0]
     return package not in ("torch", "linstack") and package not in sys.stdlib_module_names
@@ -62,16 +62,28 @@ def _is_the_users(value: object) -> bool:
 @contextlib.contextmanager
 def same_random_numbers(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Leave the generators of Python, NumPy, the CPU and these tensors' devices as they were."""
-    devices = {t.device for t in tensors if t.device.type not in ("cpu", "meta")}
     with contextlib.ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in devices:
-            backend = torch.get_device_module(device)
-            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        undo.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            undo.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
+        for restorer in generator_restorers(tensors):
+            undo.callback(restorer)
         yield
+
+
+def generator_restorers(
+    tensors: Iterable[Tensor], others: Iterable[object] = ()
+) -> list[Callable[[], object]]:
+    """The functions that put those generators back, and some `others`."""
+    found = [functools.partial(torch.set_rng_state, torch.get_rng_state())]
+    for device in {t.device for t in tensors if t.device.type not in ("cpu", "meta")}:
+        backend = torch.get_device_module(device)
+        found.append(
+            functools.partial(backend.set_rng_state, backend.get_rng_state(device), device)
+        )
+    found.append(functools.partial(random.setstate, random.getstate()))
+    if numpy_random := sys.modules.get("numpy.random"):
+        found.append(
+            functools.partial(numpy_random.set_state, numpy_random.get_state(legacy=False))
+        )
+    return [*found, *filter(None, map(_restorer, others))]
 
 
 class Snapshot:
@@ -80,7 +92,7 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         self._restorers: list[Callable[[], object]] = []
         for _, value in state_of(model):
-            is_changeable = is_a(value, _PLAIN_HOLDERS) or _is_the_users(value)
+            is_changeable = is_a(value, _PLAIN_HOLDERS) or is_the_users(value)
             for each in (value, attributes(value) if is_changeable else None):
                 if restorer := _restorer(each):
                     self._restorers.append(restorer)
@@ -98,8 +110,8 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def _restorer(value: Any) -> Callable[[], object] | None:
-    if is_a(value, _CONTAINERS):
-        return functools.partial(_refill, value, _items(value))
+    if is_a(value, CONTAINERS):
+        return functools.partial(refill, value, items_of(value))
     if is_a(value, types.CellType):
         held = [part for _, part in parts("", value)]
         return functools.partial(setattr, value, "cell_contents", *held) if held else None
@@ -118,14 +130,14 @@ def _restorer(value: Any) -> Callable[[], object] | None:
     return None
 
 
-def _items(container: Any) -> list[object]:
+def items_of(container: Any) -> list[object]:
     if is_a(container, dict):
         return [part for pair in list(container.items()) for part in pair]
     return list(container)
 
 
-def _refill(container: Any, items: list[object]) -> None:
-    now = _items(container)
+def refill(container: Any, items: list[object]) -> None:
+    now = items_of(container)
     if len(now) == len(items) and all(a is b for a, b in zip(now, items, strict=True)):
         return
     if is_a(container, dict):

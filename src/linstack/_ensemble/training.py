@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from .._arguments.checks import check_amount, check_module, label
 from .._layers.members import HasMembers
-from .._layers.rank_one import RankOneLayer
+from .._layers.rank_one import Child, RankOneLayer
 from .._layers.stacked_linear import StackedLinearLayer
-from .axis import member_counts, member_tensors
+from .axis import member_counts, member_tensors, outer_modules
 from .foreign import foreign_layers, known_layers
 from .shards import check_not_sharded
 
@@ -68,7 +68,8 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None
     """Initialise each (O, I) matrix of a stacked layer, as if it were a layer of its own.
 
     Torch's initialisers misread the fan-in of an (S, O, I) weight. A rank-1 layer's shared weight
-    is initialised once, and in a whole model every such layer is.
+    is initialised once, and in a whole model every such layer is. In an `Ensemble`, each member's
+    linear layers and convolutions are.
 
     Args:
         init_fn: Fills the tensor that it is given, or returns the values.
@@ -82,12 +83,15 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None
     check_module(layer)
     check_not_sharded(layer)
     matrices: list[Tensor] = []
-    for name, module in layer.named_modules():
+    for name, module in outer_modules(layer).items():
         if isinstance(module, (StackedLinearLayer, RankOneLayer)):
             weight = module.weight
             if not isinstance(weight, nn.Parameter):
                 raise ValueError(f"the weight of {label(name, module)} is pruned or parametrized")
             matrices += weight.unbind() if isinstance(module, StackedLinearLayer) else [weight]
+        elif isinstance(module, HasMembers):
+            for inner, key, tensor in module.inner_tensors():
+                matrices += tensor.unbind() if isinstance(inner, Child) and key == "weight" else ()
     if not matrices:
         raise ValueError(f"expected a stacked or rank-1 layer, got {type(layer).__name__}")
     count = next(m.member_count for m in layer.modules() if isinstance(m, HasMembers))

@@ -8,12 +8,13 @@ from torch import nn
 from .._arguments.checks import label
 from .._layers.members import HasMembers, like
 from .._layers.rank_one import RankOneLayer
-from .._torch.modules import call_changers, remove_hooks
-from .axis import PLAIN_SHAPES, count_members, member_tensors
+from .._torch.modules import call_changers, first_inside, remove_hooks
+from .axis import PLAIN_SHAPES, count_members, member_tensors, outer_modules
 from .bypass import uses_of_weights
 from .copies import copy_with
 from .foreign import check_no_foreign_members
 from .hooks import is_ours
+from .mapped.module import Ensemble
 from .shards import check_not_sharded
 from .wrapper import BatchEnsemble
 
@@ -33,7 +34,7 @@ def unstack(model: nn.Module) -> list[nn.Module]:
     """
     count = count_members(model)
     check_not_sharded(model)
-    for name, module in model.named_modules():
+    for name, module in outer_modules(model).items():
         if isinstance(module, (HasMembers, BatchEnsemble)) and (obstacle := _obstacle(module)):
             raise ValueError(f"cannot unstack {label(name, module)}: {obstacle}")
     check_no_foreign_members(model, "unstack", count)
@@ -44,12 +45,14 @@ def unstack(model: nn.Module) -> list[nn.Module]:
             "use member_view or select_members, or exclude the layer from conversion",
             stacklevel=2,
         )
+    if first_inside(model, Ensemble) is not None:
+        model = copy_with(model, {})  # Its members go on sharing a part, but not with the ensemble.
     return [_member(model, member) for member in range(count)]
 
 
 def _weights_used_outside(model: nn.Module) -> list[str]:
     """The rank-1 layers of which a wrapper has seen that. Before any call, the code decides."""
-    names = {m: name for name, m in model.named_modules() if isinstance(m, RankOneLayer)}
+    names = {m: name for name, m in outer_modules(model).items() if isinstance(m, RankOneLayer)}
     used = {layer for layer in names if layer.weight_is_used_outside}
     for module in model.modules():
         cls: Any = type(module)
@@ -82,24 +85,25 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _member(model: nn.Module, member: int) -> nn.Module:
-    replacements: dict[int, object] = {
-        id(layer): layer.plain_member(member)
-        for layer in model.modules()
-        if isinstance(layer, HasMembers)
-    }
+    outer = set(outer_modules(model).values())
+    plain_layers = {m: m.plain_member(member) for m in outer if isinstance(m, HasMembers)}
+    replacements: dict[int, object] = {id(layer): plain for layer, plain in plain_layers.items()}
     for module, name, tensor in member_tensors(model):
-        if not isinstance(module, HasMembers):
+        if module in plain_layers:
+            if hasattr(plain := plain_layers[module], name):  # keeps ties
+                setattr(plain, name, replacements.setdefault(id(tensor), getattr(plain, name)))
+        elif module in outer:
             values = tensor.detach()[member].reshape(vars(module)[PLAIN_SHAPES][name]).clone()
             replacements.setdefault(id(tensor), like(tensor, values))
-        elif hasattr(plain := replacements[id(module)], name):  # keeps ties
-            setattr(plain, name, replacements.setdefault(id(tensor), getattr(plain, name)))
 
     holder = nn.ModuleList([copy_with(model, replacements)])
-    for module in reversed(list(holder.modules())):
+    # The models of an `Ensemble` come back as they were given, whatever they are made of.
+    as_given = {module for plain in plain_layers.values() for module in plain.modules()}
+    for module in reversed([module for module in holder.modules() if module not in as_given]):
         vars(module).pop(PLAIN_SHAPES, None)
         remove_hooks(module, is_ours)
         module.__class__ = vars(type(module)).get(UNACCELERATED, type(module))
         for name, child in module.named_children():
-            if isinstance(child, BatchEnsemble):
+            if isinstance(child, BatchEnsemble) and child not in as_given:
                 setattr(module, name, child.core_model)
     return holder[0]

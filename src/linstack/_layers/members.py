@@ -1,5 +1,6 @@
 """What it means for a layer to have members."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -9,10 +10,16 @@ class HasMembers(nn.Module):
     """A layer whose own parameters and buffers, not its children's, have a row for each member."""
 
     count_attribute: ClassVar[str] = "n_stacks"
+    # An `Ensemble` has the members' tensors in its children. It lists them in `inner_tensors`.
+    holds_whole_models: ClassVar[bool] = False
 
     @property
     def member_count(self) -> int:
         return getattr(self, self.count_attribute)
+
+    def inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
+        """Each with its module and name."""
+        return ()
 
     def reset_parameters(self) -> None:
         raise NotImplementedError
@@ -30,16 +37,18 @@ class HasMembers(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, own in own_tensors(self).items():
-            stored = state_dict.get(prefix + name)
-            if not isinstance(stored, Tensor) or stored.dim() != own.dim():
-                continue
-            if stored.shape[1:] == own.shape[1:] and stored.shape[:1] != own.shape[:1]:
-                raise RuntimeError(
-                    f"size mismatch for {prefix}{name}: the checkpoint has {len(stored)} members, "
-                    f"and the model has {len(own)}. Load it into a model of its size, then call "
-                    "select_members or add_members."
-                )
+            check_stored_count(prefix + name, state_dict.get(prefix + name), own)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def check_stored_count(key: str, stored: object, own: Tensor) -> None:
+    if not isinstance(stored, Tensor) or stored.dim() != own.dim():
+        return
+    if stored.shape[1:] == own.shape[1:] and stored.shape[:1] != own.shape[:1]:
+        raise RuntimeError(
+            f"size mismatch for {key}: the checkpoint has {len(stored)} members, and the model has "
+            f"{len(own)}. Load it into a model of its size, then call select_members or add_members."
+        )
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

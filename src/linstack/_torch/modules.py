@@ -1,17 +1,21 @@
 """Reads and edits the private tables in which a module keeps its parameters and hooks."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_globals
+from torch.nn.utils import parametrize
 
 from .calls import is_traced
 from .names import HOOK_TABLES, MISSING
 
 _GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}", None) for name in HOOK_TABLES]
+
+# The attributes that every module has.
+BOOKKEEPING = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
 
 
 def attributes(module: nn.Module, *names: str) -> list[Any]:
@@ -95,6 +99,52 @@ def call_changers(module: nn.Module) -> list[object]:
     found = [hook for name in HOOK_TABLES for hook in getattr(module, name).values()]
     found += [module.forward] if "forward" in module.__dict__ else []
     return [hook for hook in found if hook is not _marker_hook]
+
+
+def hooks_by_table(module: nn.Module) -> list[tuple[str, Any]]:
+    """Each table that has hooks around a call, with its name."""
+    state = module.__dict__
+    return [(name, state[name]) for name in HOOK_TABLES if state[name]]
+
+
+def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its parameters, its buffers and its other attributes."""
+    return module._parameters, module._buffers, module.__dict__
+
+
+def children_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def replicas_of(modules: Iterable[nn.Module]) -> dict[int, Any]:
+    """For each module's id, a shallow copy that has tables of its own for tensors and children.
+
+    A child that is among `modules` gives way to its copy. The hooks are shared, later ones too.
+    """
+    found = {id(module): module for module in modules}
+    replicas = {key: object.__new__(type(module)) for key, module in found.items()}
+    for key, module in found.items():
+        state = replicas[key].__dict__
+        state.update(module.__dict__)
+        state.pop("_compiled_call_impl", None)  # It would call the original.
+        state["_parameters"], state["_buffers"] = {**state["_parameters"]}, {**state["_buffers"]}
+        children = state["_modules"].items()
+        state["_modules"] = {name: replicas.get(id(child), child) for name, child in children}
+    return replicas
+
+
+def replace_tensor_tables(module: nn.Module, parameters: Any, buffers: Any) -> None:
+    module.__dict__.update(_parameters=parameters, _buffers=buffers)
+
+
+def reset_method(module: nn.Module) -> Callable[[], object] | None:
+    """Torch's attention and transformer keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def forget_cached_parametrizations() -> None:
+    """Within `parametrize.cached()`, all replicas of a module would get the first one's weight."""
+    parametrize._cache.clear()
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, object]]:

@@ -45,17 +45,22 @@ def eagerly(function: Callable[[], _R]) -> _R:
     return torch.compiler.disable(_forced_eager.run)(function)
 
 
-def while_compiling(function: Callable[..., str | None], *arguments: Any) -> str | None:
+def while_compiling(function: Callable[..., _R], *arguments: Any) -> _R | None:
     """Under Dynamo, call `function` once, as the code is traced. It adds no operation and no guard.
 
     It gets real arguments. A tensor that the traced code computes has no values yet, and is made
-    up. For an argument that cannot be had at all, it gets `UNAVAILABLE`.
+    up. For an argument that cannot be had at all, it gets `UNAVAILABLE`. It returns a constant.
     """
     from torch._dynamo.comptime import comptime
 
     result = None
     comptime(_call_while_compiling)
     return result
+
+
+def break_graph(reason: str) -> None:
+    """Under Dynamo. With `fullgraph=True`, the user gets the reason in an error."""
+    torch._dynamo.graph_break(msg=reason)
 
 
 UNAVAILABLE: Any = object()

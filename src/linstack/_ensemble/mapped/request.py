@@ -1,0 +1,85 @@
+"""One call of an `Ensemble`, as a value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..._core.selection import forced
+from ..._torch.calls import is_watched
+from ..containers import Args, Kwargs, map_leaves, map_tensors
+
+
+class Request(NamedTuple):
+    function: Callable[..., object] | None  # None stands for calling the model.
+    args: Args
+    kwargs: Kwargs
+    # For each tensor among `args`, whether it has a row for each member. Empty if none has.
+    is_mapped: tuple[bool, ...] = ()
+
+    def mapped(self) -> list[Tensor]:
+        tensors = _tensors_of(self.args) if self.is_mapped else []
+        return [tensor for tensor, flag in zip(tensors, self.is_mapped, strict=True) if flag]
+
+    def __call__(self, model: nn.Module) -> object:
+        if self.function is None:
+            return model(*self.args, **self.kwargs)
+        return self.function(model, *self.args)
+
+    def with_rows(self, rows: Sequence[Tensor]) -> "Request":
+        """With these in place of the mapped tensors."""
+        if not rows:
+            return self
+        flags, left = iter(self.is_mapped), iter(rows)
+        args = map_tensors(lambda tensor: next(left) if next(flags) else tensor, self.args)
+        return Request(self.function, args, self.kwargs)
+
+    def form(self) -> tuple[object, ...]:
+        """What may send a call another way through the model."""
+        code = getattr(self.function, "__code__", None) or type(self.function)
+        kinds = [v if type(v) is bool else type(v) for v in (*self.args, *self.kwargs.values())]
+        return code, self.is_mapped, forced.name, is_watched(), *self.kwargs, *kinds
+
+
+def _tensors_of(value: object) -> list[Tensor]:
+    """Those that `map_tensors` reaches, in its order."""
+    leaves: list[object] = []
+    map_leaves(leaves.append, value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def mapped_request(function: Callable[..., object], args: Args, dims: Any, members: int) -> Request:
+    if not callable(function):
+        raise TypeError(f"expected fn to be callable, got {function!r}")
+    if dims is None:
+        return Request(function, args, {})
+    found = _dim_of_each_tensor(args, (dims,) * len(args) if type(dims) is int else dims)
+    left = iter(found)
+
+    def moved(tensor: Tensor) -> Tensor:
+        if (dim := next(left)) is None:
+            return tensor
+        if not (-tensor.dim() <= dim < tensor.dim() and tensor.shape[dim] == members):
+            raise ValueError(
+                f"expected {members} members along dim {dim} of an argument, as in_dims says, got "
+                f"shape {tuple(tensor.shape)}"
+            )
+        return tensor.movedim(dim, 0)
+
+    return Request(function, map_tensors(moved, args), {}, tuple(dim is not None for dim in found))
+
+
+def _dim_of_each_tensor(value: Any, dims: Any) -> list[int | None]:
+    if dims is None or type(dims) is int:
+        count = len(_tensors_of(value))
+        if dims is not None and not count:
+            raise ValueError(f"in_dims has {dims} for {value!r}, which holds no tensor")
+        return [dims] * count
+    if isinstance(dims, dict) and isinstance(value, Mapping) and dims.keys() == value.keys():
+        value, dims = list(value.values()), [dims[key] for key in value]
+    are_sequences = isinstance(dims, (tuple, list)) and isinstance(value, (tuple, list))
+    if not are_sequences or len(dims) != len(value):
+        raise ValueError(
+            f"expected in_dims to be None, an int, or one entry for each argument, got {dims!r}"
+        )
+    return [dim for pair in zip(value, dims, strict=True) for dim in _dim_of_each_tensor(*pair)]

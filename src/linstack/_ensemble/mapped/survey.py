@@ -1,0 +1,88 @@
+"""What a call needs to know about an ensemble's stacked model. It holds until the model changes."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._arguments.checks import label
+from ..._layers.members import HasMembers
+from ..._torch.modules import HOOK_TABLES, children_table, hooks_by_table, tables
+from ..replicas import links_of, objects_of
+from .storage import ATTRIBUTES, BUFFERS, Key, State, Storage, own_modules, stacked_tensors
+from .watch import UndoableWatch, Watch, containers_among, is_array, is_generator, state_in
+
+
+class Survey:
+    def __init__(self, stacked: nn.Module, storage: Storage) -> None:
+        self.stacked, self.storage = stacked, storage
+        self.modules = own_modules(stacked, storage)
+        self.shared = {id(thing): thing for thing in storage.shared}
+        # A setting such as `training` may decide whether a call can be vectorised.
+        settings = (value for module in stacked.modules() for value in vars(module).values())
+        self.switches = hash(tuple(v for v in settings if v is None or type(v) in (bool, str)))
+        self.obstacle = next(filter(None, map(_obstacle_in, stacked.named_modules())), None)
+
+        tensors = list(stacked_tensors(self.modules, storage))
+        self._tensor_attributes = {key for key, _, _ in tensors if key[1] == ATTRIBUTES}
+        owned = {id(m) for m in self.modules.values()} | {id(t) for _, _, t in tensors}
+        self.links: State = {}
+        self.objects: State = {}
+        for path, module in self.modules.items():
+            links = links_of(module, owned, self.shared)
+            self.links |= {(path, ATTRIBUTES, name): value for name, value in links.items()}
+            objects = {name: v for name, v in objects_of(module) if id(v) not in self.shared}
+            self.objects |= {(path, ATTRIBUTES, name): value for name, value in objects.items()}
+
+        everything = {id(module): module for module in stacked.modules()}
+        common = [module for key, module in everything.items() if key not in owned]
+        self.shared |= {id(module): module for module in common}
+        held = [value for module in everything.values() for _, value in objects_of(module)]
+        state = state_in(held, owned | everything.keys(), self.shared)
+        self.generators = list(filter(is_generator, state))
+        self.arrays = list(filter(is_array, state))
+        # One vectorised call would change these once, where the members would each do so.
+        self.state = UndoableWatch(
+            containers_among(state[1:]) + [table for m in common for table in tables(m)]
+        )
+        containers: list[Any] = []
+        for module in everything.values():
+            containers += vars(module), children_table(module)
+            containers += [vars(module)[name] for name in HOOK_TABLES]
+        self._settings = Watch(containers)
+
+    def is_current(self, stacked: nn.Module) -> bool:
+        has_changed = self._settings.has_changed() or self.state.has_changed()
+        return stacked is self.stacked and not has_changed
+
+    def tensors(self) -> dict[Key, Tensor]:
+        """The stacked ones. `functional_call` and sharding exchange them from call to call."""
+        found, members = {}, len(self.storage.own)
+        for path, module in self.modules.items():
+            for at, table in enumerate(tables(module)[: BUFFERS + 1]):
+                for name, tensor in table.items():
+                    if tensor is not None and (path, name) not in self.storage.shared_tensors:
+                        found[path, at, name] = tensor
+        found |= {key: vars(self.modules[key[0]])[key[2]] for key in self._tensor_attributes}
+        for key, tensor in found.items():
+            if not tensor.dim() or tensor.shape[0] != members:
+                raise ValueError(
+                    f"expected a row for each of {members} members in {self.label(key)}, got shape "
+                    f"{tuple(tensor.shape)}: change the models, and make a new Ensemble of them"
+                )
+        return found
+
+    def label(self, key: Key) -> str:
+        path, _, name = key
+        return f"{name} of {label(path, self.modules[path])}"
+
+
+def _obstacle_in(named: tuple[str, nn.Module]) -> str | None:
+    if isinstance(named[1], HasMembers) and named[1].holds_whole_models:
+        return f"{label(*named)} needs a vmap of its own"
+    # A hook may keep what it sees, and a batched tensor is of no use after the call.
+    for table, hooks in hooks_by_table(named[1]):
+        for hook in hooks.values():
+            package = str(getattr(hook, "__module__", "")).partition(".")[0]
+            if "backward" in table or package not in ("torch", "linstack"):
+                return f"{label(*named)} has a hook, which must see each member's own tensors"
+    return None

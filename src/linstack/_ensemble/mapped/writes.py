@@ -1,0 +1,97 @@
+"""Follows what a vectorised call writes to, so that it can be refused or undone."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import functional as F
+
+from ..._torch.batching import Level
+from ..containers import Args, Kwargs, tensors_in
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_WRITING_METHODS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS.split())}
+# These write to some of their arguments, and have no underscore to show it.
+_QUIET_WRITERS: dict[object, Callable[[Any, Any], object]] = {
+    F.batch_norm: lambda args, kwargs: kwargs["training"] and args[1:3],
+    F.instance_norm: lambda _, kwargs: (kwargs["running_mean"], kwargs["running_var"]),
+    torch.batch_norm: lambda args, kwargs: (args[3:5], kwargs),
+    torch.instance_norm: lambda args, kwargs: (args[3:5], kwargs),
+    F.embedding: lambda args, kwargs: kwargs["max_norm"] is not None and args[1],
+    F.embedding_bag: lambda args, kwargs: kwargs["max_norm"] is not None and args[1],
+}
+
+
+class NotVectorisable(RuntimeError):
+    """The message says why, as a clause with the model as its subject."""
+
+
+class Writes:
+    def __init__(self, level: Level, lasting: list[Tensor]) -> None:
+        """`lasting` has the tensors with members that outlive the call."""
+        self._level, self._lasting = level, lasting
+        self._temporary: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._copied: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self.before: dict[Tensor, Tensor] = {}  # The old values of the lasting tensors.
+
+    @functools.cached_property
+    def _lasting_in(self) -> dict[UntypedStorage, list[Tensor]]:
+        found: dict[UntypedStorage, list[Tensor]] = {}
+        for tensor in self._lasting:
+            found.setdefault(tensor.untyped_storage(), []).append(tensor)
+        return found
+
+    def prepare(self, function: Any, args: Args, kwargs: Kwargs) -> None:
+        """Call this before the function."""
+        for target in tensors_in(_targets(function, args, kwargs)):
+            memory = self._memory(target)
+            if not (self._level.holds(target) or memory in self._temporary):
+                raise NotVectorisable(
+                    "it writes to an input or a shared tensor, which each member must do in turn"
+                )
+            if memory in self._copied:
+                raise NotVectorisable("it writes to the result of a convolution through a view")
+            for tensor in self._lasting_in.get(memory, ()):
+                if tensor not in self.before:
+                    self.before[tensor] = tensor.detach().clone()
+
+    def note_result(self, result: object, args: Args) -> None:
+        """Each member would have made a tensor like this, so one write serves them all."""
+        for tensor in result if isinstance(result, tuple) else (result,):
+            if isinstance(tensor, Tensor) and (memory := self._shared_memory(tensor)) is not None:
+                inputs = (x for x in args if isinstance(x, Tensor))
+                if all(self._shared_memory(x) is not memory for x in inputs):
+                    self._temporary.add(memory)
+
+    def note_reshape(self, source: Tensor, result: Tensor) -> None:
+        """If this copied, a single model may have got a view, and a write would have reached both."""
+        if self._memory(source) is not self._memory(result):
+            self._copied |= {self._memory(source), self._memory(result)}
+
+    def undo(self) -> None:
+        for tensor, values in self.before.items():
+            tensor.data.copy_(values)
+
+    def _memory(self, tensor: Tensor) -> UntypedStorage:
+        return torch.func.debug_unwrap(tensor).untyped_storage()
+
+    def _shared_memory(self, tensor: Tensor) -> UntypedStorage | None:
+        is_plain = not self._level.holds(tensor) and tensor.layout is torch.strided
+        return self._memory(tensor) if is_plain else None
+
+
+def _targets(function: Any, args: Args, kwargs: Kwargs) -> object:
+    if _is_in_place(function) or kwargs.get("inplace"):
+        return args[0] if args else kwargs
+    if function in _QUIET_WRITERS:
+        return _QUIET_WRITERS[function](args, kwargs)
+    return kwargs.get("out")
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_in_place(function: object) -> bool:
+    name = getattr(function, "__name__", "").partition(".")[0]  # An operator adds its overload.
+    return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))

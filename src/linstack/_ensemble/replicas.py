@@ -1,0 +1,54 @@
+"""Shallow copies of a model's modules, which can be given other tensors than the model has."""
+
+import functools
+import types
+from collections.abc import Collection, Container, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch.modules import BOOKKEEPING, hooks_by_table
+from .copies import leads_to
+from .references import Named, parts, reachable
+
+# Nothing can change inside these, and they never lead to a model.
+SETTINGS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type, types.BuiltinFunctionType}
+    | {torch.dtype, torch.device, torch.Size}
+)
+
+
+def objects_of(module: nn.Module) -> Iterator[Named]:
+    """The attributes that are neither plain settings, nor tensors, nor torch's own tables."""
+    state = vars(module)
+    for name in state.keys() - BOOKKEEPING:
+        value = state[name]
+        if type(value) in SETTINGS or isinstance(value, Tensor):
+            continue
+        if type(value) is not tuple or not SETTINGS.issuperset(map(type, value)):
+            yield name, value
+
+
+def inside(value: object, stops: Container[int]) -> list[Any]:
+    """`value` and all that it leads to. What is among `stops` is listed, but not entered."""
+    parts_of = functools.partial(_parts_unless, stops)
+    return [part for _, part in reachable([("", value)], parts_of)]
+
+
+def _parts_unless(stops: Container[int], path: str, value: object) -> list[Named]:
+    return [] if id(value) in stops else parts(path, value)
+
+
+def links_of(
+    module: nn.Module, owned: Collection[int], shared: Iterable[int] = ()
+) -> dict[str, object]:
+    """The attributes that lead to the `owned` modules or tensors, as a list of layers does.
+
+    A replica needs copies of these, or it would run the model's layers and not its own.
+    """
+    found = {name: table for name, table in hooks_by_table(module) if leads_to(table, owned)}
+    for name, value in objects_of(module):
+        if any(id(part) in owned for part in inside(value, {*owned, *shared})):
+            found[name] = value
+    return found

@@ -1,0 +1,110 @@
+"""Some members of an ensemble, as an ensemble that has the very same parameters.
+
+A view is made of shallow copies of the modules, so it is cheap enough to make at every step.
+"""
+
+import copy
+import functools
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from .._arguments.indices import IndexLike
+from .._torch.modules import replace_tensor_tables, replicas_of, tables
+from .axis import IS_A_VIEW, count_among, names_with_members, outer_modules
+from .copies import Model, copy_of_part
+from .foreign import check_no_foreign_members
+from .mapped.module import Ensemble
+from .members import some_members
+from .picks import Pick
+from .replicas import links_of
+from .shards import check_not_sharded
+
+
+def member_view(model: Model, member: IndexLike) -> Model:
+    """Some members of an ensemble, as a smaller ensemble that has the very same parameters.
+
+    Its gradients go to `model`, and hooks on `model` run in it too. The other members get gradients
+    of zero, but weight decay and momentum still move them: `freeze` them. Save `model` itself.
+    Where `model` takes and returns (..., S, C), a view of K members takes and returns (..., K, C).
+
+    Args:
+        member: One member, or a sequence or 1-D tensor of them, in any order.
+
+    Example:
+        >>> layer = linstack.StackedLinearLayer(3, 8, 2)
+        >>> member_view(layer, [2, 0])(torch.randn(16, 1, 8)).sum().backward()
+        >>> layer.bias.grad[:, 0]
+        tensor([16.,  0., 16.])
+    """
+    modules = outer_modules(model)
+    count = count_among(model, modules)
+    pick = Pick(some_members("member", member, count))
+    check_no_foreign_members(model, "member_view", count, modules)
+    check_not_sharded(model, modules.values())
+
+    replicas = replicas_of(modules.values())
+    for path, module in modules.items():
+        replica = replicas[id(module)]
+        if attribute := getattr(type(module), "count_attribute", None):
+            vars(replica)[attribute] = len(pick.members)
+        if isinstance(replica, Ensemble):
+            vars(replica).update({"_pick": pick, IS_A_VIEW: True})
+        elif (names := names_with_members(path, module)) is not None:
+            _show_only(replica, names, pick)
+        if links := links_of(module, replicas):
+            kept = {id(t): t for t in (*model.parameters(), *model.buffers())}
+            vars(replica).update(copy_of_part(links, kept | replicas, replicas))
+    return replicas[id(model)]
+
+
+def _show_only(replica: nn.Module, names: Collection[str], pick: Pick) -> None:
+    parameters, buffers, state = tables(replica)
+    picked_buffers = _PickedBuffers(buffers, names, pick)
+    replace_tensor_tables(replica, _Picked(parameters, names, pick), picked_buffers)
+    state[IS_A_VIEW] = True
+    if not pick.is_adjacent and not buffers.keys().isdisjoint(names):
+        state["forward"] = functools.partial(_forward_on_copied_buffers, replica)
+
+
+class _Picked(dict[str, Any]):
+    """A module's table of tensors. A lookup gives the picked rows, and a listing the whole."""
+
+    def __init__(self, tensors: dict[str, Any], names: Collection[str], pick: Pick) -> None:
+        super().__init__(tensors)
+        self.names, self.pick = names, pick
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        tensor = super().__getitem__(name)
+        return self.rows(name, tensor) if name in self.names else tensor
+
+    def rows(self, name: str, tensor: Tensor) -> Tensor:
+        return self.pick.rows(tensor)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Picked":
+        return type(self)(copy.deepcopy({**self}, memo), self.names, self.pick)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise RuntimeError(
+            "a member_view cannot be pickled: save the model, or select_members of it"
+        )
+
+
+class _PickedBuffers(_Picked):
+    in_use: dict[str, Tensor] | None = None
+
+    def rows(self, name: str, tensor: Tensor) -> Tensor:
+        return self.pick.buffer_rows(tensor) if self.in_use is None else self.in_use[name]
+
+
+def _forward_on_copied_buffers(replica: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Rows that are not adjacent have to be copied, and running statistics must find their way back."""
+    buffers: Any = tables(replica)[1]
+    buffers.in_use = {name: buffers[name] for name in buffers if name in buffers.names}
+    try:
+        return type(replica).forward(replica, *args, **kwargs)
+    finally:
+        for name, rows in buffers.in_use.items():
+            buffers.pick.write_back(buffers.get(name), rows)
+        buffers.in_use = None
