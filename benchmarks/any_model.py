@@ -54,7 +54,15 @@ def _stable_baselines(width: int) -> nn.Module:
 
     observations, actions = Box(-9, 9, (OBSERVATIONS,)), Box(-1, 1, (ACTIONS,))
     extractor = FlattenExtractor(observations)
-    return ContinuousCritic(observations, actions, [width] * 2, extractor, OBSERVATIONS, n_critics=1, share_features_extractor=False)
+    return ContinuousCritic(
+        observations,
+        actions,
+        [width] * 2,
+        extractor,
+        OBSERVATIONS,
+        n_critics=1,
+        share_features_extractor=False,
+    )
 
 
 def _cnn(width: int) -> nn.Module:
@@ -146,26 +154,31 @@ def _pair(shape: Shape, like: dict[str, Any]) -> Case:
     rows, members, width = shape[:3]
     widths = [OBSERVATIONS + ACTIONS, width, width, 1]
     models = [mlp(widths, lambda _: [nn.ReLU()]).to(**like) for _ in range(members)]
-    x, pair = torch.randn(rows, widths[0], **like), [members - 1, 0]
+    x = torch.randn(rows, widths[0], **like)
     exact = [copy.deepcopy(model).double() for model in models]
 
+    def pair() -> list[int]:
+        return torch.randperm(members)[:2].tolist()
+
     def view_of(model: nn.Module, call: Run) -> Candidate:
-        return Candidate(lambda x: call(linstack.member_view(model, pair), x), x, [*model.parameters()])
+        return Candidate(
+            lambda x: call(linstack.member_view(model, pair()), x), x, [*model.parameters()]
+        )
 
     def of_a_stack(view: Any, x: Tensor) -> Tensor:
         return view(x[:, None]).transpose(0, 1)
 
     def loop(models: list[nn.Module], x: Tensor) -> Tensor:
-        return torch.stack([models[member](x) for member in pair])
+        return torch.stack([models[member](x) for member in pair()])
 
-    chosen = [p for member in pair for p in models[member].parameters()]
+    parameters = [p for model in models for p in model.parameters()]
     builders = {
         OURS: lambda: view_of(linstack.Ensemble(models), _directly),
         f"{OURS} stack": lambda: view_of(linstack.stack(models), of_a_stack),
         f"{OURS} fused stack": lambda: view_of(
             linstack.accelerate(linstack.stack(models)), of_a_stack
         ),
-        "loop": lambda: Candidate(functools.partial(loop, models), x, chosen),
+        "loop": lambda: Candidate(functools.partial(loop, models), x, parameters),
     }
     return Case(builders, functools.partial(loop, exact), flops_of(rows * 2, widths))
 
@@ -185,7 +198,9 @@ _CRITICS = {
 def _table(name: str, shapes: list[Shape], targets: list[Target], **options: Any) -> Table:
     build = functools.partial(_build, **options)
     axes, peers = "rows, members, width", ["loop", "vmap"]
-    return Table(f"any-{name}", axes, shapes, build, peers, targets=targets, backends=False, burst=0.03)
+    return Table(
+        f"any-{name}", axes, shapes, build, peers, targets=targets, backends=False, burst=0.03
+    )
 
 
 _NO_SLOWER = [Target(FASTEST, "train", 1, every_shape=True)]

@@ -137,6 +137,7 @@ class _Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+@pytest.mark.filterwarnings("ignore:.*gets no members")
 def test_layers_that_would_not_work_stay_shared_and_are_reported():
     hooked = nn.Linear(4, 4)
     hooked.register_forward_hook(lambda _, __, y: y + 1)
@@ -211,7 +212,9 @@ def test_any_arguments_in_any_containers():
         model(x, causal=torch.ones(5, 5))
 
 
-@pytest.mark.filterwarnings("ignore:these layers stay shared", "ignore:.*nested tensors")
+@pytest.mark.filterwarnings(
+    "ignore:these layers stay shared", "ignore:.*(nested tensors|no members)"
+)
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_transformer_with_masks(causal):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)

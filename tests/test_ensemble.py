@@ -475,3 +475,99 @@ def test_the_attention_of_a_transformer_draws_dropout():
     model = transformer(p=0.5)
     first, second = Ensemble([copy.deepcopy(model) for _ in range(2)])(torch.ones(2, 3).long())
     assert not torch.allclose(first, second)
+
+
+def _compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, **{"backend": "aot_eager"} | options)
+
+
+@looping
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize(
+    ("name", "is_whole"),
+    [
+        ("critic", True),
+        ("tied", True),
+        ("structures", True),
+        pytest.param("cnn", True, marks=pytest.mark.slow),
+        pytest.param("transformer", True, marks=pytest.mark.slow),
+        *((name, False) for name in ("buffers", "shared statistics", "lstm", "gradient hook")),
+    ],
+)
+def test_compiled(name, is_whole):
+    warnings.filterwarnings("ignore", "There is a performance drop")
+    given, models = map(nn.ModuleList, ZOO[name].models())
+    ensemble = Ensemble(given)
+    compiled = _compiled(ensemble, fullgraph=is_whole)
+    for seed, training in enumerate([True, False]):
+        inputs = ZOO[name].inputs()
+        found = _step(compiled.train(training), ensemble.parameters(), inputs, seed)
+        expected = _step(
+            lambda *xs: _loop(models.train(ensemble.training), *xs),
+            models.parameters(),
+            inputs,
+            seed,
+        )
+        assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        _assert_members_equal(ensemble, models, atol=1e-4, rtol=1e-4)
+
+
+def _twice(model, x):
+    return model(x) * 2
+
+
+def test_compiled_code_calls_the_kernel_and_maps(kernel_calls):
+    models, xs = [with_statistics() for _ in range(3)], torch.randn(3, 6, 4)
+    ensemble = Ensemble(models)
+    compiled = _compiled(lambda xs: ensemble.map(_twice, xs, in_dims=0), fullgraph=True)
+    assert_close(
+        compiled(xs), torch.stack([_twice(*pair) for pair in zip(models, xs, strict=True)])
+    )
+    kernel_calls.clear()
+    compiled(xs).sum().backward()
+    assert [call.name for call in kernel_calls] == ["forward"] * 2 + ["backward"] * 2
+
+
+def test_a_model_that_breaks_the_graph_runs_uncompiled():
+    models = [Made(lambda m, x: (print(end=""), m.b(m.a(x)))[1]) for _ in range(2)]
+    y = _compiled(Ensemble(models))(X)
+    assert chains_behind(y)
+    assert_close([y], _loop(models, X))
+
+
+def test_export():
+    models = [transformer().eval() for _ in range(2)]
+    tokens = torch.randint(9, (3, 4))
+    exported = torch.export.export(Ensemble(models), (tokens,)).module()
+    assert_close([exported(tokens.flip(0))], _loop(models, tokens.flip(0)), atol=1e-5, rtol=1e-4)
+
+
+def test_a_model_of_torchs_layers_runs_its_code_only_until_it_is_known(monkeypatch):
+    models = [
+        nn.Sequential(nn.Linear(4, 5), nn.Dropout(), nn.Tanh(), nn.Linear(5, 2)) for _ in "abc"
+    ]
+    ensemble, calls = Ensemble(models).eval(), []
+    monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: calls.append(1) or x.tanh())
+    (expected,) = _loop([model.eval() for model in models], X)
+    calls.clear()
+    for members in ([0, 1, 2], [0, 1, 2], [2, 0], [2, 0, 1]):
+        assert_close(linstack.member_view(ensemble, members)(X), expected[members])
+    assert len(calls) == 1
+    assert not torch.equal(ensemble.train()(X), ensemble(X))
+    ensemble.stacked[2] = nn.Identity()
+    assert not torch.allclose(ensemble.eval()(X), expected)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        ensemble(X.T)
+
+
+def test_the_critics_of_stable_baselines():
+    from gymnasium.spaces import Box
+    from stable_baselines3.sac.policies import SACPolicy
+
+    spaces = Box(-1, 1, (3,)), Box(-1, 1, (2,))
+    critics = [SACPolicy(*spaces, lambda _: 0.1, net_arch=[8, 8]).critic for _ in range(3)]
+    ensemble, inputs = Ensemble(critics), (X[:, :3], X[:, :2])
+    assert_close(list(values := ensemble(*inputs)), _loop(critics, *inputs))
+    assert len(chains_behind(sum(values))) == 2
+    assert_close(ensemble.map(type(critics[0]).q1_forward, *inputs), values[0])

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import functools
+import gc
 import io
 import math
+import weakref
 
 import pytest
 import torch
@@ -14,6 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import linstack
 from linstack import add_members, freeze, member_view, select_members
 
+from .any_models import Made
+from .support import ran_on_a_kernel
+
 
 def _plain():
     return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
@@ -22,6 +28,8 @@ def _plain():
 def _ensemble(kind, count):
     if kind == "stacked":
         return linstack.stack([_plain() for _ in range(count)])
+    if kind == "any":
+        return linstack.Ensemble([_plain() for _ in range(count)])
     return linstack.BatchEnsemble(_plain(), count, repeat_training_inputs=True, convert_layers=True)
 
 
@@ -29,7 +37,7 @@ def _outputs(model, x):
     """(members, rows, outputs)."""
     if isinstance(model, linstack.BatchEnsemble):
         return model(x).view(model.num_estimators, len(x), -1)
-    return model(x[:, None]).transpose(0, 1)
+    return model(x) if isinstance(model, linstack.Ensemble) else model(x[:, None]).transpose(0, 1)
 
 
 def _loss(model):
@@ -40,7 +48,7 @@ def _loss(model):
     return loss
 
 
-@pytest.fixture(params=["stacked", "rank-1"])
+@pytest.fixture(params=["stacked", "rank-1", "any"])
 def kind(request):
     return request.param
 
@@ -75,7 +83,7 @@ def test_add_members(kind, model):
     assert_close(outputs[:5], _outputs(model, X))
     assert len(outputs[:, 0, 0].unique()) == 7
     _ensemble(kind, 7).load_state_dict(grown.state_dict())
-    if kind == "stacked":
+    if kind != "rank-1":
         assert_close(linstack.unstack(grown)[6][1].state_dict(), nn.BatchNorm1d(6).state_dict())
 
 
@@ -99,6 +107,160 @@ def test_member_view_trains_one_member_of_the_original(model):
     assert_close(_outputs(view.eval(), X), after[3:4])
     with pytest.raises(ValueError, match="got a member_view"):
         select_members(view, [0])
+
+
+PICKS = [[3], [1, 2], [0, 4], [3, 1], [4, 0, 1], [2, 2], torch.tensor([-1, 0]), range(1, 5, 2)]
+
+
+@pytest.mark.parametrize("members", PICKS, ids=str)
+@pytest.mark.parametrize("training", [False, True])
+def test_a_view_of_several_members_is_their_selection(kind, model, members, training):
+    rows = torch.arange(5)[torch.as_tensor(members)]
+    chosen, view = select_members(model, members), member_view(model, members)
+    before = copy.deepcopy(model.state_dict())
+    assert_close(_loss(view.train(training)), _loss(chosen.train(training)))
+    assert not model.training
+    assert not any(module.training for module in model.modules())
+    whole = model.state_dict(keep_vars=True)
+    for name, expected in chosen.state_dict(keep_vars=True).items():
+        has_members = whole[name].shape != expected.shape
+        values = before[name].index_put((rows,), expected) if has_members else expected
+        assert_close(whole[name], values)
+        if (gradient := expected.grad) is not None:
+            zeros = torch.zeros_like(whole[name])
+            gradient = zeros.index_add(0, rows, gradient) if has_members else gradient
+            assert_close(whole[name].grad, gradient, atol=1e-4, rtol=1e-4)
+
+
+def test_a_view_follows_its_model_and_a_new_view_sees_a_changed_one(kind, model):
+    view = member_view(model, [3, 1])
+    model.load_state_dict(_ensemble(kind, 5).state_dict())
+    assert_close(_outputs(view, X), _outputs(model, X)[[3, 1]])
+    assert_close(_outputs(copy.deepcopy(view), X), _outputs(view, X))
+    next(m for m in model.modules() if isinstance(m, nn.Sequential))[2] = nn.ReLU()
+    assert_close(_outputs(member_view(model, [3, 1]), X), _outputs(model, X)[[3, 1]])
+
+
+def test_a_view_does_not_keep_its_model_alive(kind):
+    model = _ensemble(kind, 2)
+    _outputs(member_view(model, 0), X)
+    reference = weakref.ref(next(model.parameters()))
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_view_reaches_the_kernels_and_compiles(kind, model):
+    view = member_view(linstack.accelerate(model), [4, 1])
+    assert ran_on_a_kernel(_outputs(view, X))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: _outputs(view, x), backend="aot_eager")
+    assert_close(compiled(X), _outputs(model, X)[[4, 1]])
+    inside = torch.compile(lambda x: _outputs(member_view(model, [0, 2]), x), backend="aot_eager")
+    assert_close(inside(X), _outputs(model, X)[[0, 2]])
+
+
+class _HandsDown(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 1)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, observation, action, stack_subset=None):
+        subset = {} if stack_subset is None else {"stack_subset": stack_subset}
+        x = torch.cat([observation, action], -1)
+        return self.last(x + self.norm(self.first(x, **subset), **subset).relu(), **subset)
+
+
+@pytest.mark.parametrize(
+    "subset",
+    [[3, 1], [2], 2, slice(1, 4), torch.tensor([[4, 0]]), torch.tensor([[0, 1], [4, 4], [2, 0]])],
+    ids=str,
+)
+def test_a_forward_may_hand_a_stack_subset_to_its_layers(subset):
+    inputs = X, X[:, :2]
+    model = linstack.stack([_HandsDown() for _ in range(5)], example_inputs=inputs)
+    inputs = [x[:, None] for x in inputs]
+    index = torch.arange(5)[subset]
+    expected = model(*inputs)[torch.arange(3)[:, None], index]
+    assert_close(model(*inputs, stack_subset=subset), expected)
+    assert_close(model(*inputs, subset), expected)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+@pytest.mark.parametrize("build", [linstack.stack, linstack.Ensemble])
+def test_a_sweep_equals_separate_runs(build, name):
+    factors, limits = [1, 0.1, 3, 0], torch.tensor([0.5, 100, 2, math.inf])
+    models, x = [_plain().double() for _ in factors], X.double()
+    together = build(models)
+
+    def train(model, rate, outputs, clip):
+        options = {"momentum": 0.9, "nesterov": True} if name == "SGD" else {"eps": 1e-4}
+        optimizer = getattr(torch.optim, name)(
+            model.parameters(), rate, weight_decay=0.1, **options
+        )
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        with (
+            linstack.scale_lr(model, optimizer, factors)
+            if model is together
+            else contextlib.nullcontext()
+        ):
+            for _ in range(6):
+                optimizer.zero_grad()
+                (outputs(x) - 1).square().sum().backward()
+                clip()
+                optimizer.step()
+                scheduler.step()
+
+    clip = functools.partial(linstack.clip_grad_norm_, together, limits)
+    train(together, 0.01, functools.partial(_outputs, together), clip)
+    for model, factor, limit in zip(models, factors, limits.tolist(), strict=True):
+        clip = functools.partial(nn.utils.clip_grad_norm_, [*model.parameters()], limit)
+        train(model, 0.01 * factor, model, clip)
+    found = [member.state_dict() for member in linstack.unstack(together)]
+    assert_close(found, [model.state_dict() for model in models])
+
+
+@pytest.mark.parametrize("scales_first", [False, True])
+def test_what_is_shared_keeps_its_rate_and_what_is_frozen_its_values(scales_first):
+    layer = linstack.BatchLinear(4, 2, 3)
+    before, optimizer = copy.deepcopy(layer), torch.optim.SGD(layer.parameters(), 1)
+    layer(X).sum().backward()
+    starts = [
+        lambda: freeze(layer, optimizer, members=[2]),
+        lambda: linstack.scale_lr(layer, optimizer, torch.tensor([1, 0.5, 7])),
+    ]
+    with starts[scales_first](), starts[not scales_first]():
+        optimizer.step()
+    assert_close(before.weight - layer.weight, layer.weight.grad)
+    assert_close((before.bias - layer.bias)[:, 0], torch.tensor([1, 0.5, 0]))
+    assert torch.equal(before.r_group[2], layer.r_group[2])
+    optimizer.step()
+    assert_close((before.bias - layer.bias)[:2, 0], torch.tensor([2, 1.5]))
+
+
+def test_scale_lr_tells_of_an_optimizer_whose_step_does_not_scale(model):
+    with pytest.warns(UserWarning, match="under Rprop that differs"):
+        linstack.scale_lr(model, torch.optim.Rprop(model.parameters()), [1] * 5)
+
+
+def test_shared_parameters_are_clipped_at_the_largest_of_the_members_norms():
+    layer = linstack.BatchLinear(4, 2, 3)
+    (1000 * layer(X)).sum().backward()
+    linstack.clip_grad_norm_(layer, (1, 3, 2))
+    assert_close(linstack.clip_grad_norm_(layer, math.inf), torch.tensor([1.0, 3, 2]))
+    assert_close(layer.weight.grad.norm(), torch.tensor(3.0))
+
+
+def test_a_new_member_of_an_ensemble_is_drawn_by_its_layers_or_the_user_is_told():
+    trunk = nn.Linear(4, 4)
+    before = trunk.weight.clone()
+    models = [Made(None, trunk=trunk, own=nn.Parameter(torch.randn(2))) for _ in range(2)]
+    with pytest.warns(UserWarning, match=r"the model \(Made\) has no reset_parameters"):
+        grown = add_members(linstack.Ensemble(models), 1).stacked
+    assert len(grown.a.bias[:, 0].unique()) == 3
+    assert torch.equal(grown.own[2], models[0].own)
+    assert torch.equal(grown.trunk.weight, before)
 
 
 OPTIMIZERS = {
@@ -222,8 +384,8 @@ def test_what_is_shared_is_clipped_as_one_more_group():
 
 def test_param_groups(kind, model):
     names = {parameter: name for name, parameter in model.named_parameters()}
-    no_effect = pytest.warns(UserWarning, match="member_lr=0.5 has no effect.*Sequential has none")
-    with no_effect if kind == "stacked" else contextlib.nullcontext():
+    no_effect = pytest.warns(UserWarning, match="member_lr=0.5 has no effect.* has none")
+    with no_effect if kind != "rank-1" else contextlib.nullcontext():
         groups = linstack.param_groups(model, weight_decay=0.1, member_lr=0.5)
     groups = torch.optim.AdamW(groups, 0.01).param_groups
     found = {
@@ -234,6 +396,7 @@ def test_param_groups(kind, model):
     assert len(found) == len(names)
     decayed = {
         "stacked": ["0.weight", "3.weight"],
+        "any": ["stacked.0.weight", "stacked.3.weight"],
         "rank-1": ["0.linear.weight", "3.linear.weight"],
     }
     assert [name for name, (decay, _) in found.items() if decay] == decayed[kind]
@@ -250,6 +413,16 @@ def test_each_member_is_initialised_as_a_matrix(init):
     linstack.init_members_(layer, init)
     torch.manual_seed(1)
     assert_close(layer.weight.data, torch.stack([init(torch.empty(256, 64)) for _ in range(8)]))
+
+
+def test_the_layers_of_an_ensemble_are_initialised_member_by_member():
+    ensemble = linstack.Ensemble([nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)) for _ in "ab"])
+    linstack.init_members_(ensemble, nn.init.eye_)
+    assert_close(ensemble.stacked[0].weight.data, torch.eye(3).expand(2, 3, 3))
+
+
+def _scaled(model, factors):
+    return linstack.scale_lr(model, torch.optim.SGD(model.parameters()), factors)
 
 
 def _fails_at_last(matrix):
@@ -274,6 +447,16 @@ def _fails_at_last(matrix):
         (lambda m: freeze(m, torch.optim.SGD(m.parameters()), members=[7]), IndexError, "members"),
         (lambda m: freeze(m, "adam", members=[0]), TypeError, "got str"),
         (lambda m: linstack.clip_grad_norm_(m, -1), ValueError, "got -1"),
+        (lambda m: linstack.clip_grad_norm_(m, [1, 2]), ValueError, r"5 members, got \[1, 2\]"),
+        (lambda m: linstack.clip_grad_norm_(m, -torch.ones(5)), ValueError, "got -1"),
+        (lambda m: _scaled(m, [1, 2]), ValueError, r"5 members, got \[1, 2\]"),
+        (lambda m: _scaled(m, 0.5), ValueError, "5 members, got 0.5"),
+        (lambda m: _scaled(m, [math.nan] * 5), ValueError, "got nan"),
+        (lambda m: _scaled(m, [math.inf] * 5), ValueError, "finite"),
+        (lambda m: linstack.scale_lr(m, None, [1] * 5), TypeError, "got NoneType"),
+        (lambda m: member_view(m, [1, 5]), IndexError, "member does not fit the 5"),
+        (lambda m: member_view(m, [[1, 2]]), IndexError, r"one dimension, got shape \(1, 2\)"),
+        (lambda m: member_view(m.state_dict(), 0), TypeError, "got OrderedDict"),
         (lambda m: linstack.clip_grad_norm_(m.parameters(), 1), TypeError, "got generator"),
         (lambda m: linstack.param_groups(m, weight_decay=math.nan), ValueError, "got nan"),
         (lambda m: linstack.init_members_(m, _fails_at_last), ValueError, "no"),

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import linstack
@@ -25,7 +26,7 @@ SMALL = {
 }
 ARCHITECTURES = {
     "BertForMaskedLM": (SMALL | {"vocab_size": 20}, TEXT),
-    "GPT2LMHeadModel": ({"n_embd": 16, "n_layer": 1, "n_head": 2}, TEXT),
+    "GPT2LMHeadModel": ({"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 20}, TEXT),
     "T5ForConditionalGeneration": (
         {"d_model": 16, "d_ff": 32, "num_layers": 1, "vocab_size": 20},
         TEXT | {"decoder_input_ids": TEXT["input_ids"]},
@@ -42,7 +43,9 @@ def test_each_member_is_a_model_of_its_own(name, init):
     (settings, inputs), cls = ARCHITECTURES[name], getattr(transformers, name)
     model = cls(cls.config_class(**settings)).eval()
     before = model(**inputs)
-    ensemble = linstack.BatchEnsemble(model, 3, convert_layers=True, init=init).eval()
+    ensemble = linstack.BatchEnsemble(
+        linstack.convert(model, 3, init=init, all_layers=True), 3
+    ).eval()
     output = ensemble(**inputs)
     assert type(output) is type(before)
     for logits, plain in zip(output.logits.chunk(3), linstack.unstack(ensemble), strict=True):
@@ -54,7 +57,7 @@ def test_each_member_is_a_model_of_its_own(name, init):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_training_step_is_the_same_with_the_check_and_hears_nothing(name):
     (settings, inputs), cls = ARCHITECTURES[name], getattr(transformers, name)
-    model = linstack.convert(cls(cls.config_class(**settings)), 2, init=0.1)
+    model = linstack.convert(cls(cls.config_class(**settings)), 2, init=0.1, all_layers=True)
     found = []
     for run in (linstack.BatchEnsemble(copy.deepcopy(model), 2), model):
         torch.manual_seed(1)
@@ -69,6 +72,74 @@ def test_the_tied_bias_of_a_masked_language_model_is_reported():
     config = transformers.BertConfig(**ARCHITECTURES["BertForMaskedLM"][0])
     with pytest.warns(UserWarning, match=r"cls\.predictions\.bias is the old bias of .*decoder"):
         linstack.convert(transformers.BertForMaskedLM(config), 2)
+
+
+def _small(name):
+    cls = getattr(transformers, name)
+    return cls(cls.config_class(**ARCHITECTURES[name][0])).eval()
+
+
+def test_gpt2_is_told_of_all_layers_and_a_loaded_model_of_init(tmp_path):
+    with pytest.warns(UserWarning, match="100% of the weight .* Conv1D. Pass all_layers=True"):
+        linstack.convert(_small("GPT2LMHeadModel"), 2)
+    _small("GPT2LMHeadModel").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="looks pretrained"):
+        linstack.convert(transformers.GPT2Model.from_pretrained(tmp_path), 2, all_layers=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*(is the old bias|gets no members)")
+@pytest.mark.parametrize("all_layers", [False, True])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@torch.no_grad()
+def test_save_pretrained_and_load_ensemble(tmp_path, name, all_layers):
+    def keys_in(folder):
+        return load_file(tmp_path / folder / "model.safetensors").keys()
+
+    model, inputs = _small(name), ARCHITECTURES[name][1]
+    model.save_pretrained(tmp_path / "plain")
+    model = type(model).from_pretrained(tmp_path / "plain")
+    linstack.convert(model, 2, init=0.3, all_layers=all_layers).save_pretrained(tmp_path / "all")
+    fresh = type(model)(model.config_class.from_pretrained(tmp_path / "all")).eval()
+    linstack.load_ensemble(fresh, load_file(tmp_path / "all" / "model.safetensors"))
+    assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_close(fresh(**inputs).logits, model(**inputs).logits)
+    assert len([*fresh.parameters()]) == len([*model.parameters()])
+
+    member = linstack.unstack(model)[1]
+    member.save_pretrained(tmp_path / "member")
+    assert keys_in("plain") <= keys_in("member")
+    loaded = type(model).from_pretrained(tmp_path / "member")
+    assert_close(loaded(**inputs).logits, member(**inputs).logits)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "T5ForConditionalGeneration"])
+def test_a_view_generates_what_its_member_does(name, beams):
+    model = linstack.convert(_small(name), 3, init=1.0, all_layers=True)
+    options = {"num_beams": beams, "max_new_tokens": 6, "decoder_start_token_id": 0}
+    options |= TEXT | {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    for member, plain in enumerate(linstack.unstack(model)):
+        found, expected = (
+            m.generate(**options) for m in (linstack.member_view(model, member), plain)
+        )
+        assert_close(found.sequences, expected.sequences)
+        assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_ensemble_of_whole_models_is_vectorised(name):
+    models, inputs = [_small(name) for _ in range(2)], ARCHITECTURES[name][1]
+    for position, model in enumerate(models):
+        model.name_or_path = model.config.name_or_path = f"run-{position}"
+    ensemble = linstack.Ensemble(models)
+    output, expected = ensemble(**inputs), [model(**inputs) for model in models]
+    assert type(output) is type(expected[0])
+    logits = torch.stack([each.logits for each in expected])
+    assert_close(output.logits, logits, atol=1e-4, rtol=1e-4)
+    (output.logits.sin().sum() + logits.sin().sum()).backward()
+    for stacked, own in zip(ensemble.parameters(), models[1].parameters(), strict=True):
+        assert_close(stacked.grad[1], own.grad, atol=1e-3, rtol=1e-3)
 
 
 def test_the_example():

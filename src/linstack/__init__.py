@@ -12,6 +12,7 @@ from ._ensemble.hooks import (
     _KeepBuffers,  # noqa: F401
     _load_own_buffers,
 )
+from ._ensemble.loading import load_ensemble
 from ._ensemble.mapped.module import Ensemble
 from ._ensemble.members import add_members, select_members
 from ._ensemble.rates import scale_lr
@@ -22,10 +23,12 @@ from ._ensemble.views import member_view
 from ._ensemble.wrapper import BatchEnsemble, batch_ensemble
 from ._interop.accelerate import accelerate
 from ._interop.subclass import _new_accelerated
+from ._layers.batch_attention import _BatchMultiheadAttention  # noqa: F401
 from ._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
 from ._layers.batch_linear import BatchLinear
 from ._layers.stacked_linear import StackedLinearLayer
 from ._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
+from ._layers.transposed_linear import _TransposedBatchLinear  # noqa: F401
 from ._torch.pickled import publish as _publish
 
 __all__ = [
@@ -47,6 +50,7 @@ __all__ = [
     "freeze",
     "functional",
     "init_members_",
+    "load_ensemble",
     "member_view",
     "param_groups",
     "scale_lr",

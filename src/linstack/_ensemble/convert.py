@@ -1,30 +1,29 @@
 """Turns the layers of a model into rank-1 ensembles."""
 
 import collections
-import types
+import contextlib
 import warnings
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from .._arguments.checks import check_count, check_module, label
-from .._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
-from .._layers.batch_linear import BatchLinear
-from .._layers.rank_one import Child, RankOneLayer
+from .._layers.batch_attention import _BatchMultiheadAttention
+from .._layers.rank_one import RankOneLayer
 from .._layers.scale_init import check_init
-from .._torch.modules import call_changers
 from . import references
-from .bypass import bypassed_children, methods_of_forward
+from .axis import outer_modules
+from .convert_notices import warn_if_pretrained, warn_of_missed_weight, warn_of_old_references
+from .convert_places import Filter, Modules, Places, choice_of, kind_of, places_in
 from .copies import Model
 from .foreign import foreign_layers
 from .shards import check_not_sharded
 
-Filter = str | type | Iterable[str | type] | None
-_KINDS: list[type[RankOneLayer]] = [BatchLinear, BatchConv2d, BatchConv1d, BatchConvTranspose2d]
+# `convert` changes a few settings of other packages' modules. This attribute of such a module has
+# their old values, which `unstack` puts back.
+OLD_SETTINGS = "_linstack_old_settings"
 
 
 def convert(
@@ -35,6 +34,7 @@ def convert(
     keep_weights: bool = True,
     include: Filter = None,
     exclude: Filter = None,
+    all_layers: bool = False,
 ) -> Model:
     """Replace the layers inside `model` by rank-1 ensembles, in place, and return it.
 
@@ -43,30 +43,70 @@ def convert(
     change: its members share out the rows of an (N, ...) input in blocks.
 
     Args:
-        init: As in `BatchLinear`. Only "ones" keeps the model's function.
+        init: As in `BatchLinear`. Only "ones" keeps the model's function. For a pretrained model,
+            pass a small number such as 0.1.
         keep_weights: False draws new weights.
         include, exclude: fnmatch patterns on the names of modules, or classes. A match covers all
             that is inside it. By default every `nn.Linear` and `nn.Conv2d` is included; `include`
             also reaches `nn.Conv1d` and `nn.ConvTranspose2d`.
+        all_layers: Include those two by default, and also reach transformers' `Conv1D` and the four
+            projections of `nn.MultiheadAttention`.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 2))
         >>> [type(layer).__name__ for layer in convert(model, 4, exclude="1")]
         ['BatchLinear', 'Linear']
     """
-    check_module(model)
-    check_not_sharded(model)
+    modules = modules_to_convert(model)
     members, init = check_count("num_estimators", num_estimators, 1), check_init(init)
     check_members_agree(model, members)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    places = _places(modules, include, exclude)
+    choice = choice_of(modules, include, exclude, all_layers)
+    places, skipped = places_in(modules, choice)
+    if not places:
+        reasons = f": it cannot convert {', '.join(skipped)}" if skipped else ""
+        unreached = (m for name, m in modules.items() if kind_of(m) and not choice.reaches(m))
+        cure = ". Try all_layers=True" if next(unreached, None) is not None else ""
+        raise ValueError(f"found no layer to convert in {type(model).__name__}{reasons}{cure}")
+    if skipped:
+        warnings.warn(
+            f"these layers stay shared by all members: {', '.join(skipped)}", stacklevel=2
+        )
     if foreign := [layer for layer in foreign_layers(model, None) if layer.tensors]:
         warnings.warn(
             f"these layers of other packages have members already, which convert cannot match with "
             f"its own: {', '.join(layer.label for layer in foreign)}. Replace them by linstack's",
             stacklevel=2,
         )
-    layers = {source: _kind(source)._from(source, members, init, keep_weights) for source in places}
+    else:
+        warn_of_missed_weight(modules, choice, places)
+    if init == "normal" and keep_weights:
+        warn_if_pretrained(model)
+    # A warning may be set to raise, and then nothing must have changed.
+    with converted(model, places, members, init, keep_weights) as layers:
+        warn_of_old_references(model, layers, places)
+    return model
+
+
+def modules_to_convert(model: nn.Module) -> Modules:
+    check_module(model)
+    check_not_sharded(model)
+    if kind_of(model):
+        raise ValueError(
+            f"cannot replace {label('', model)} in place: put it in an nn.Sequential, or use a "
+            "from_ method such as BatchLinear.from_linear"
+        )
+    return dict(model.named_modules(remove_duplicate=False))
+
+
+@contextlib.contextmanager
+def converted(
+    model: nn.Module, places: Places, members: int, init: str | float, keep_weights: bool
+) -> Iterator[dict[nn.Module, nn.Module]]:
+    """Replace the layers for good, unless the block raises. It gets each with its replacement."""
+    layers: dict[Any, Any] = {}
+    for source in places:
+        if kind := kind_of(source):
+            layers[source] = kind.build(source, members, init, keep_weights)
 
     uses: collections.Counter[Tensor] = collections.Counter(
         p for m in model.modules() for p in m.parameters(recurse=False)
@@ -74,6 +114,9 @@ def convert(
     biases: dict[Tensor, Tensor] = {}
     redrawn = {}
     for source, layer in layers.items():
+        if not isinstance(layer, RankOneLayer):
+            layer.out_proj = layers.get(source.out_proj, source.out_proj)
+            continue
         if not keep_weights and uses[source.weight] > 1:
             redrawn[source.weight] = layer.weight
         if keep_weights or uses[source.weight] > 1:
@@ -85,163 +128,32 @@ def convert(
         layer.train(source.training)
 
     holders = [value for _, value in references.reachable([("", model)])]
-    # A warning may be set to raise, and then nothing must have changed.
     with references.replace(holders, {id(old): new for old, new in layers.items()}) as undo:
-        _warn_of_old_references(model, layers, places)
+        yield layers
         undo.pop_all()
     with torch.no_grad():
         for weight, values in redrawn.items():
             weight.copy_(values)
-    return model
+    for module in model.modules():
+        for name, value in _settings_for(module).items():
+            vars(module).setdefault(OLD_SETTINGS, {}).setdefault(name, getattr(module, name, None))
+            setattr(module, name, value)
 
 
-def _warn_of_old_references(
-    model: nn.Module, layers: dict[Child, RankOneLayer], places: dict[Child, list[str]]
-) -> None:
-    """Of each way in which the model can still reach a replaced layer, or a tensor that it had."""
-    replaced = {}
-    for source, layer in layers.items():
-        name = places[source][0]
-        replaced[id(source)] = f"the old {name}"
-        if source.bias is not None:
-            replaced[id(source.bias)] = f"the old bias of {name}"
-        if source.weight is not layer.weight:
-            replaced[id(source.weight)] = f"the old weight of {name}"
-
-    def parts(path: str, value: Any) -> list[references.Named]:
-        if id(value) in replaced:
-            return []
-        is_function = references.is_a(value, types.FunctionType) and "global" not in path
-        return references.parts(path, value) + (
-            references.global_data(value) if is_function else []
-        )
-
-    roots: list[references.Named] = [("", model)]
-    classes: list[type] = list(dict.fromkeys(type(module) for module in model.modules()))
-    for cls in (cls for cls in classes if not cls.__module__.startswith(("torch.", "linstack"))):
-        data = [(n, v) for n, v in vars(cls).items() if not references.is_a(v, types.FunctionType)]
-        roots += [(f"{cls.__name__}.{name}", value) for name, value in data]
-        roots += [(f"a variable of {m.__qualname__}", m) for m in methods_of_forward(cls)]
-    found = [
-        f"{path} is {replaced[id(value)]}"
-        for path, value in references.reachable(roots, parts)
-        if id(value) in replaced
-    ]
-    if found:
-        warnings.warn(
-            f"{', '.join(found)}. A converted layer does not use what it replaced, so they are no "
-            "longer tied and train apart, or not at all. Exclude the layer from conversion, or "
-            "reach it only through the model",
-            stacklevel=3,
-        )
+def _settings_for(module: nn.Module) -> dict[str, object]:
+    if isinstance(module, nn.TransformerEncoder):
+        # Its path for nested tensors reads the attention's weight.
+        has_new_attention = any(isinstance(m, _BatchMultiheadAttention) for m in module.modules())
+        return {"use_nested_tensor": False} if has_new_attention else {}
+    # transformers would save under the names of an old checkpoint, unknown to `load_ensemble`.
+    is_of_transformers = any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+    return {"_weight_conversions": []} if is_of_transformers else {}
 
 
 def check_members_agree(model: nn.Module, members: int) -> None:
-    for name, module in model.named_modules():
+    for name, module in outer_modules(model).items():
         if isinstance(module, RankOneLayer) and module.num_estimators != members:
             raise ValueError(
                 f"expected layers for {members} members, but {label(name, module)} "
                 f"has {module.num_estimators}"
             )
-
-
-def _kind(module: Child) -> type[RankOneLayer]:
-    return next(kind for kind in _KINDS if isinstance(module, kind.child_class))
-
-
-def _lineage(name: str) -> list[str]:
-    """The names of the model, and of each module from there down to this one."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
-
-
-def _instances(modules: dict[str, nn.Module], kinds: type | tuple[type, ...]) -> set[str]:
-    return {name for name, module in modules.items() if isinstance(module, kinds)}
-
-
-def _matching(modules: dict[str, nn.Module], argument: str, filters: Filter) -> set[str]:
-    names = set()
-    around_layers = {
-        outer for name in modules if isinstance(modules[name], Child) for outer in _lineage(name)
-    }
-    for wanted in [filters] if isinstance(filters, (str, type)) else filters or ():
-        if isinstance(wanted, type):
-            found = _instances(modules, wanted)
-        elif isinstance(wanted, str):
-            found = {name for name in modules if fnmatchcase(name, wanted)}
-        else:
-            raise TypeError(f"expected {argument} to hold patterns or classes, got {wanted!r}")
-        if not found and isinstance(wanted, str):
-            warnings.warn(f"no module has a name like {wanted!r} in {argument}", stacklevel=4)
-        elif found and argument == "include" and not found & around_layers:
-            kinds = ", ".join(kind.child_class.__name__ for kind in _KINDS)
-            first = label(min(found), modules[min(found)])
-            warnings.warn(
-                f"{wanted!r} in include has no effect: it matches {first}, and convert gives "
-                f"members only to {kinds}",
-                stacklevel=4,
-            )
-        names |= found
-    return names
-
-
-def _places(
-    modules: dict[str, nn.Module], include: Filter, exclude: Filter
-) -> dict[Child, list[str]]:
-    """The layers to convert, each with all the names that it has."""
-    if isinstance(model := modules[""], Child):
-        raise ValueError(
-            f"cannot replace {label('', model)} in place: put it in an nn.Sequential, or use "
-            f"{_kind(model).__name__}'s from_ method"
-        )
-    if include is None:
-        included = _instances(modules, (nn.Linear, nn.Conv2d))
-    else:
-        included = _matching(modules, "include", include)
-    excluded = _matching(modules, "exclude", exclude) | _instances(modules, RankOneLayer)
-    names = collections.defaultdict(list)
-    for name, module in modules.items():
-        if isinstance(module, Child):
-            names[module].append(name)
-
-    places, skipped = {}, []
-    for module, own_names in names.items():
-        around = {outer for name in own_names for outer in _lineage(name)}
-        if around & excluded or not around & included:
-            continue
-        for outer in around:
-            attention = getattr(modules[outer], "self_attn", None)
-            if getattr(attention, "batch_first", True) is False:
-                raise ValueError(
-                    f"{label(outer, modules[outer])} has batch_first=False, and its members would "
-                    "share out the positions of a sequence instead of the batch"
-                )
-        if obstacle := _obstacle(modules, module, own_names):
-            skipped.append(f"{own_names[0]} ({obstacle})")
-        else:
-            places[module] = own_names
-    if not places:
-        reasons = f": it cannot convert {', '.join(skipped)}" if skipped else ""
-        raise ValueError(f"found no layer to convert in {type(modules['']).__name__}{reasons}")
-    if skipped:
-        warnings.warn(
-            f"these layers stay shared by all members: {', '.join(skipped)}", stacklevel=3
-        )
-    return places
-
-
-def _obstacle(modules: dict[str, nn.Module], module: Child, names: list[str]) -> str | None:
-    if nn.parameter.is_lazy(module.weight):
-        raise ValueError(
-            f"expected {label(names[0], module)} to have its weights: call it once first"
-        )
-    if type(module).forward is not _kind(module).child_class.forward:
-        return "it has its own forward"
-    if parametrize.is_parametrized(module) or call_changers(module):
-        return "it has hooks, or is pruned or parametrized"
-    for name in names:
-        for outer in _lineage(name)[:-1]:
-            cls: type = type(modules[outer])
-            if name.removeprefix(outer).lstrip(".") in bypassed_children(cls):
-                return f"{cls.__name__} reads its weight without calling it"
-    return None

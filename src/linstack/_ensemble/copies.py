@@ -44,7 +44,7 @@ def leads_to(value: object, owned: Container[int]) -> bool:
 
 
 def copy_of_part(whole: _Part, replacements: dict[int, Any], owned: Container[int]) -> _Part:
-    """`copy_with` for anything that a model holds. `owned` has the ids of its modules and tensors."""
+    """`copy_with` for what a model holds. `owned` has the ids of its modules and tensors."""
     memo = dict(replacements)
     leads_into_the_model = functools.partial(leads_to, owned=owned)
 

@@ -1,6 +1,5 @@
 """Layers with members that are not linstack's. They are found by name, and never imported."""
 
-import functools
 import re
 import warnings
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from .._arguments.checks import label
 from .._layers.members import HasMembers
-from .._torch.modules import tables
 from .axis import PLAIN_SHAPES, member_counts, only_count, outer_modules
 
 
@@ -46,14 +44,13 @@ class ForeignLayer(NamedTuple):
     is_rank_one: bool = False
 
 
-def foreign_layers(
-    model: nn.Module, count: int | None, modules: dict[str, nn.Module] | None = None
-) -> Iterator[ForeignLayer]:
+def foreign_layers(model: nn.Module, count: int | None) -> Iterator[ForeignLayer]:
     """Other packages' layers with members, and modules that look as if they had `count` of them."""
-    for path, module in (modules or outer_modules(model)).items():
+    for path, module in outer_modules(model).items():
         if isinstance(module, HasMembers) or PLAIN_SHAPES in vars(module):
             continue
-        if layout := _layout_of(type(module)):
+        names = [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(module).__mro__]
+        if layout := next((_LAYOUTS[name] for name in names if name in _LAYOUTS), None):
             tensors = [getattr(module, name, None) for name in layout.per_member]
             found = tuple(t for t in tensors if isinstance(t, Tensor) and t.dim() > 1)
             if found:
@@ -64,21 +61,13 @@ def foreign_layers(
             yield ForeignLayer(label(path, module), module, members)
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout_of(kind: type) -> Layout | None:
-    names = [(cls.__module__.partition(".")[0], cls.__name__) for cls in kind.__mro__]
-    return next((_LAYOUTS[name] for name in names if name in _LAYOUTS), None)
-
-
 def _suspected_count(module: nn.Module, count: int | None) -> int | None:
     """The number of members that a module of an unknown class seems to have."""
     if type(module).__module__.startswith("torch.") and type(module) not in _HOLDERS:
         return None
     numbers = {name: value for name, value in vars(module).items() if type(value) is int}
     stated = [n for name, n in numbers.items() if n > 1 and _NAME_OF_A_COUNT.fullmatch(name)]
-    shapes = [p.shape for p in tables(module)[0].values() if p is not None]
-    if not (stated or shapes):
-        return None
+    shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
     if stated and _is_packed(module):
         return stated[0]
     if any("expert" in name and value == count for name, value in numbers.items()):
@@ -127,11 +116,9 @@ def known_layers(
     return known
 
 
-def check_no_foreign_members(
-    model: nn.Module, verb: str, count: int, modules: dict[str, nn.Module] | None = None
-) -> None:
+def check_no_foreign_members(model: nn.Module, verb: str, count: int) -> None:
     """For the functions that rebuild a model, which they can do only with linstack's layers."""
-    layers = list(foreign_layers(model, count, modules))
+    layers = list(foreign_layers(model, count))
     cure = "replace them by linstack's layers, or call it on the part of the model without them"
     if certain := [layer for layer in layers if layer.tensors and layer.members == count]:
         raise ValueError(f"{verb} cannot change the members of {_listed(certain)}: {cure}")

@@ -2,11 +2,13 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .._arguments.indices import positions
 from .._layers.members import HasMembers
 from .._torch.calls import is_watched, untraced
 from .._torch.modules import first_inside
@@ -16,30 +18,47 @@ from .containers import Args, Arguments, Kwargs, map_tensors
 COUNT_FROM_THE_END = (
     "Its forward must count dimensions from the end, as in torch.cat([a, b], dim=-1) and x[..., :2]"
 )
+TRY_ENSEMBLE = "linstack.Ensemble takes models as they are"
 
 
 def _feed_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Arguments:
     """Expand (..., 1, I) inputs, so that dropout differs by member and `cat` finds equal sizes."""
     if len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # This is the usual call.
-        return (_for_every_stack(model, args[0]),), kwargs
-    return map_tensors(lambda x: _for_every_stack(model, x), (args, kwargs))
+        return (_expanded(args[0], _count(model)),), kwargs
+    return _fed(model, args, kwargs, _expanded)
 
 
 def _copy_for_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Arguments:
     """The same for a model that writes to its input, of which each member then needs its own."""
 
-    def copied(x: Tensor) -> Tensor:
-        return _for_every_stack(model, x).contiguous() if _has_one_stack(x) else x
+    def copied(x: Tensor, count: int) -> Tensor:
+        return _expanded(x, count).contiguous() if _has_one_stack(x) else x
 
-    return map_tensors(copied, (args, kwargs))
+    return _fed(model, args, kwargs, copied)
+
+
+def _fed(
+    model: nn.Module, args: Args, kwargs: Kwargs, feed: Callable[[Tensor, int], Tensor]
+) -> Arguments:
+    """A call with a `stack_subset` runs only as many stacks as that names for each row."""
+    code = getattr(type(model).forward, "__code__", None)
+    names = code.co_varnames[1 : code.co_argcount] if code else ()
+    subset: Any = (dict(zip(names, args, strict=False)) | kwargs).get("stack_subset")
+    count = _count(model)
+    if isinstance(subset, Tensor) and subset.dtype not in (torch.bool, torch.uint8):
+        count = subset.shape[-1] if subset.dim() else 1
+    elif subset is not None:
+        shape = positions("stack_subset", subset, count, torch.device("cpu")).shape
+        count = shape[-1] if shape else 1
+    return map_tensors(lambda x: x if x is subset else feed(x, count), (args, kwargs))
 
 
 def _count(model: nn.Module) -> int:
     return first_inside(model, HasMembers).member_count
 
 
-def _for_every_stack(model: nn.Module, x: Tensor) -> Tensor:
-    return x.expand((*x.shape[:-2], _count(model), -1)) if _has_one_stack(x) else x
+def _expanded(x: Tensor, count: int) -> Tensor:
+    return x.expand((*x.shape[:-2], count, -1)) if _has_one_stack(x) else x
 
 
 @untraced
@@ -57,7 +76,7 @@ def _explain_failure(model: nn.Module, args: Args, output: object) -> None:
         error.args = (
             f"{error.args[0]}\n{type(model).__name__} was made by linstack.stack, and takes "
             f"(..., members or 1, features). {COUNT_FROM_THE_END}, and not write to its input. "
-            "Pass example_inputs to stack to have that checked",
+            f"Pass example_inputs to stack to have that checked. {TRY_ENSEMBLE}",
         )
 
 

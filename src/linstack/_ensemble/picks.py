@@ -17,11 +17,19 @@ class Pick:
         # Evenly spaced rows, such as any two in rising order, need no copy.
         self._slice = None if steps or step < 1 else slice(members[0], members[-1] + 1, step)
         self.is_adjacent = self._slice is not None and step == 1
+        self._indices: dict[torch.device, Tensor] = {}
 
     def rows(self, tensor: Tensor) -> Tensor:
         if self._slice is not None:
             return tensor[self._slice]
-        return tensor.index_select(0, torch.tensor(self.members, device=tensor.device))
+        if torch.compiler.is_dynamo_compiling():
+            return tensor[list(self.members)]
+        if (index := self._indices.get(tensor.device)) is None:
+            with torch.inference_mode(False):  # A later call may save it for the backward pass.
+                index = torch.tensor(self.members, device=tensor.device)
+            if type(index) is Tensor:  # An exporter makes one without values.
+                self._indices[tensor.device] = index
+        return tensor.index_select(0, index)
 
     def buffer_rows(self, buffer: Tensor) -> Tensor:
         """Batch norm needs them contiguous. Unless they are adjacent they need a `write_back`."""

@@ -45,8 +45,8 @@ def scale_lr(
     scaler = _StepScaler(tensors_with_members("scale_lr", model, count, optimizer), values)
     if isinstance(optimizer, _UNSUITED):
         warnings.warn(
-            f"scale_lr scales each member's step, and under {type(optimizer).__name__} that differs "
-            "from a run at another rate: use SGD, Adam, AdamW, RMSprop or the like",
+            f"scale_lr scales each member's step, and under {type(optimizer).__name__} that "
+            "differs from a run at another rate: use SGD, Adam, AdamW, RMSprop or the like",
             stacklevel=2,
         )
     before = optimizer.register_step_pre_hook(scaler.before_step)

@@ -11,42 +11,36 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from .._torch.modules import tables
-
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
-    return _any_is_a([tensor], "tensor", "DTensor")
-
-
-def _any_is_a(values: Iterable[object], module: str, name: str) -> bool:
+def _is_a(value: object, module: str, name: str) -> bool:
     """`isinstance` without the slow import: if a class is not loaded, it has no instances."""
-    kind = getattr(sys.modules.get(f"torch.distributed.{module}"), name, None)
-    return kind is not None and any(isinstance(value, kind) for value in values)
+    return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
 
 
-def check_not_flattened(modules: Iterable[nn.Module]) -> None:
-    if _any_is_a(modules, "fsdp", "FullyShardedDataParallel"):
+def is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
+    return _is_a(tensor, "tensor", "DTensor")
+
+
+def check_not_flattened(module: nn.Module) -> None:
+    if _is_a(module, "fsdp", "FullyShardedDataParallel"):
         raise ValueError("FullyShardedDataParallel flattens the members away: use fully_shard")
 
 
 def has_sharding_module(model: nn.Module) -> bool:
-    return _any_is_a(model.modules(), "fsdp", "FSDPModule")
+    return any(_is_a(module, "fsdp", "FSDPModule") for module in model.modules())
 
 
 def swaps_its_memory(model: nn.Module) -> bool:
     """Whether the first FSDP, or DeepSpeed's ZeRO 3, exchanges the parameters' memory in a call."""
-    is_flattened = _any_is_a(model.modules(), "fsdp", "FullyShardedDataParallel")
+    is_flattened = any(_is_a(m, "fsdp", "FullyShardedDataParallel") for m in model.modules())
     return is_flattened or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
-def check_not_sharded(model: nn.Module, modules: Iterable[nn.Module] | None = None) -> None:
-    """A caller that has the model's `modules` at hand saves a walk through it."""
-    modules = list(model.modules() if modules is None else modules)
-    parameters = (p for module in modules for p in tables(module)[0].values())
-    if _any_is_a(modules, "fsdp", "FSDPModule") or _any_is_a(parameters, "tensor", "DTensor"):
+def check_not_sharded(model: nn.Module) -> None:
+    if has_sharding_module(model) or any(map(is_sharded, model.parameters())):
         raise ValueError(
             f"expected a model that is not sharded, got {type(model).__name__}: do this before "
             "fully_shard, or on a plain model that has loaded the checkpoint"
@@ -56,7 +50,7 @@ def check_not_sharded(model: nn.Module, modules: Iterable[nn.Module] | None = No
 def show_shards(model: nn.Module) -> None:
     """After a forward pass FSDP2 may still show gathered copies, which no optimizer trains."""
     for module in model.modules():
-        if _any_is_a([module], "fsdp", "FSDPModule"):
+        if _is_a(module, "fsdp", "FSDPModule"):
             module.reshard()  # type: ignore[operator]
 
 

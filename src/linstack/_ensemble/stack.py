@@ -15,6 +15,7 @@ from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
 from .axis import PLAIN_SHAPES
 from .copies import Model, copy_with
 from .hooks import (
+    TRY_ENSEMBLE,
     _copy_for_every_stack,
     _explain_failure,
     _feed_every_stack,
@@ -43,7 +44,8 @@ def stack(models: Iterable[Model], *, example_inputs: object = None) -> Model:
     """One model that runs copies of all of `models` side by side, as independent members.
 
     Where a model takes (..., I) and returns (..., O), this one takes (..., S or 1, I) and returns
-    (..., S, O). A module of torch's that it cannot translate is a `ValueError`.
+    (..., S, O). A module of torch's that it cannot translate is a `ValueError`: `Ensemble`
+    takes any model.
 
     Args:
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments for one model.
@@ -71,7 +73,9 @@ def stack(models: Iterable[Model], *, example_inputs: object = None) -> Model:
             setattr(layer, key, replacements.setdefault(id(tensor), like(tensor, values)))
         replacements[id(first)] = layer.train(first.training)
     if not any(isinstance(value, HasMembers) for value in replacements.values()):
-        raise ValueError(f"found no linear or norm layer to stack in {type(models[0]).__name__}")
+        raise ValueError(
+            f"found no linear or norm layer to stack in {type(models[0]).__name__}. {TRY_ENSEMBLE}"
+        )
 
     stacked = copy_with(models[0], replacements)
     for name, shapes in plain_shapes.items():
@@ -89,7 +93,7 @@ def stack(models: Iterable[Model], *, example_inputs: object = None) -> Model:
         stacked.register_forward_hook(_explain_failure, always_call=True)
         warnings.warn(
             f"the forward of {', '.join(own)} mixes the members unless it counts dimensions from "
-            "the end, as in dim=-1: pass example_inputs to have that checked",
+            f"the end, as in dim=-1: pass example_inputs to have that checked. {TRY_ENSEMBLE}",
             stacklevel=2,
         )
     if not isinstance(stacked, HasMembers):
@@ -130,7 +134,7 @@ def _translation(name: str, module: Any, count: int) -> HasMembers | None:
         return None
     elif kind in _ALONG_A_DIM:
         problem = f"dim={module.dim} would mix the members; use dim=-1"
-    raise ValueError(f"cannot stack {label(name, module)}: {problem}")
+    raise ValueError(f"cannot stack {label(name, module)}: {problem}. {TRY_ENSEMBLE}")
 
 
 def _stack_own_tensors(
@@ -145,7 +149,7 @@ def _stack_own_tensors(
         if not is_vector(first):
             raise ValueError(
                 f"cannot stack {key} of {label(name, modules[0])}: expected a scalar or a vector, "
-                f"got shape {tuple(first.shape)}"
+                f"got shape {tuple(first.shape)}. {TRY_ENSEMBLE}"
             )
         values = torch.stack([tensor.detach().flatten() for tensor in tensors])
         replacements.setdefault(id(first), like(first, values))

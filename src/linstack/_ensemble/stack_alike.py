@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._arguments.checks import label
 from .._layers.members import own_tensors
 from .._torch.modules import BOOKKEEPING, call_changers
+from .hooks import TRY_ENSEMBLE
 from .references import is_a, parts
 
 _VALUES = (
@@ -53,7 +54,8 @@ def _description(model: nn.Module) -> dict[str, object]:
     for name, module in model.named_modules(remove_duplicate=False):
         if call_changers(module):
             raise ValueError(
-                f"cannot stack {label(name, module)}: it has hooks, or is lazy or pruned"
+                f"cannot stack {label(name, module)}: it has hooks, or is lazy or pruned. "
+                f"{TRY_ENSEMBLE}"
             )
         name = name or "the model"
         facts[name] = f"{type(module).__qualname__} {first_names.setdefault(id(module), name)}"
@@ -148,6 +150,6 @@ def _warn_of_sharing(models: Sequence[nn.Module]) -> None:
     if shared:
         warnings.warn(
             f"the models share {', '.join(shared)}, but each member gets a copy that trains apart: "
-            "to keep it shared, stack the other parts and run it before them",
+            "to keep it shared, use linstack.Ensemble, or stack only the other parts",
             stacklevel=4,
         )

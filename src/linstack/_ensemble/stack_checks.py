@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .axis import member_tensors
 from .containers import Arguments
-from .hooks import COUNT_FROM_THE_END
+from .hooks import COUNT_FROM_THE_END, TRY_ENSEMBLE
 from .perturbation import is_unchanged, noise, separating_sets
 from .stack_runs import Trial, map_inputs, outputs_of
 from .state import same_random_numbers
@@ -84,7 +84,7 @@ class _Check:
                 f"in the stacked {self._name}, one member decides the others' outputs once its "
                 f"inputs and parameters are multiplied by {factor}. A branch on values, such as "
                 "`if y.max() < 10`, sees all the members: use torch.where, with a condition that "
-                "keeps dim -2"
+                f"keeps dim -2. {TRY_ENSEMBLE}"
             )
         if is_random and not self._training:
             return "could not compare the models with a stack whose forward draws random numbers"
@@ -119,7 +119,7 @@ class _Check:
         except Exception as error:
             raise ValueError(
                 f"the stacked {self._name} fails on example_inputs, which get a member axis at dim "
-                f"-2: {error}\n{COUNT_FROM_THE_END}"
+                f"-2: {error}\n{COUNT_FROM_THE_END}. {TRY_ENSEMBLE}"
             ) from error
         _check_shared_buffers(trial.stacked, after)
         self._member_dims = _member_dims(found, expected, _is_alike if is_random else _is_close)
@@ -135,7 +135,7 @@ class _Check:
                     f"output {position} of the stacked {self._name}, of shape "
                     f"{tuple(found[position].shape)}, is not that of the {self._count} models, "
                     f"each of shape {tuple(expected[0][position].shape)}. {COUNT_FROM_THE_END}, "
-                    "and not reduce over them all"
+                    f"and not reduce over them all. {TRY_ENSEMBLE}"
                 )
 
     def _check_independence(self, usual: Trial, other: Trial) -> None:
@@ -155,7 +155,8 @@ class _Check:
             if changed:
                 raise ValueError(
                     f"in the stacked {self._name}, {changed[0]} of one member depends on the other "
-                    f"members. {COUNT_FROM_THE_END}, and not reduce over them all"
+                    f"members. {COUNT_FROM_THE_END}, and not reduce over them all. "
+                    f"{TRY_ENSEMBLE}"
                 )
 
     def _extreme_that_mixes(self) -> float | None:
@@ -217,7 +218,8 @@ def _check_shared_buffers(before: nn.Module, after: nn.Module) -> None:
         if buffer not in with_members and not _is_equal(buffer, after.get_buffer(name)):
             raise ValueError(
                 f"cannot stack {name}: forward changes it, and the members would share it. Keep "
-                "running statistics in an nn.BatchNorm1d, or update them outside the stacked model"
+                "running statistics in an nn.BatchNorm1d, or update them outside the stacked "
+                f"model. {TRY_ENSEMBLE}"
             )
 
 

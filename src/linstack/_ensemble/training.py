@@ -11,6 +11,7 @@ from .._arguments.checks import check_amount, check_module, label
 from .._layers.members import HasMembers
 from .._layers.rank_one import Child, RankOneLayer
 from .._layers.stacked_linear import StackedLinearLayer
+from .._layers.transposed_linear import _TransposedBatchLinear
 from .axis import member_counts, member_tensors, outer_modules
 from .foreign import foreign_layers, known_layers
 from .shards import check_not_sharded
@@ -88,6 +89,7 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None
             weight = module.weight
             if not isinstance(weight, nn.Parameter):
                 raise ValueError(f"the weight of {label(name, module)} is pruned or parametrized")
+            weight = weight.T if isinstance(module, _TransposedBatchLinear) else weight
             matrices += weight.unbind() if isinstance(module, StackedLinearLayer) else [weight]
         elif isinstance(module, HasMembers):
             for inner, key, tensor in module.inner_tensors():

@@ -6,11 +6,13 @@ from typing import Any
 from torch import nn
 
 from .._arguments.checks import label
+from .._layers.batch_attention import _BatchMultiheadAttention
 from .._layers.members import HasMembers, like
 from .._layers.rank_one import RankOneLayer
 from .._torch.modules import call_changers, first_inside, remove_hooks
 from .axis import PLAIN_SHAPES, count_members, member_tensors, outer_modules
 from .bypass import uses_of_weights
+from .convert import OLD_SETTINGS
 from .copies import copy_with
 from .foreign import check_no_foreign_members
 from .hooks import is_ours
@@ -101,6 +103,9 @@ def _member(model: nn.Module, member: int) -> nn.Module:
     as_given = {module for plain in plain_layers.values() for module in plain.modules()}
     for module in reversed([module for module in holder.modules() if module not in as_given]):
         vars(module).pop(PLAIN_SHAPES, None)
+        vars(module).update(vars(module).pop(OLD_SETTINGS, {}))
+        if isinstance(module, _BatchMultiheadAttention):
+            module.become_plain()
         remove_hooks(module, is_ours)
         module.__class__ = vars(type(module)).get(UNACCELERATED, type(module))
         for name, child in module.named_children():

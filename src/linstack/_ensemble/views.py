@@ -5,21 +5,23 @@ A view is made of shallow copies of the modules, so it is cheap enough to make a
 
 import copy
 import functools
+import weakref
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
 from .._arguments.indices import IndexLike
-from .._torch.modules import replace_tensor_tables, replicas_of, tables
-from .axis import IS_A_VIEW, count_among, names_with_members, outer_modules
+from .._torch.modules import replace_tensor_tables, replicas_of, tables, tables_of_calls
+from .axis import IS_A_VIEW, count_members, names_with_members, outer_modules
 from .copies import Model, copy_of_part
 from .foreign import check_no_foreign_members
 from .mapped.module import Ensemble
 from .members import some_members
 from .picks import Pick
-from .replicas import links_of
+from .replicas import inside, links_of, objects_of
 from .shards import check_not_sharded
+from .watch import Watch, containers_among, state_in
 
 
 def member_view(model: Model, member: IndexLike) -> Model:
@@ -38,25 +40,57 @@ def member_view(model: Model, member: IndexLike) -> Model:
         >>> layer.bias.grad[:, 0]
         tensor([16.,  0., 16.])
     """
-    modules = outer_modules(model)
-    count = count_among(model, modules)
-    pick = Pick(some_members("member", member, count))
-    check_no_foreign_members(model, "member_view", count, modules)
-    check_not_sharded(model, modules.values())
+    outline = _OUTLINES.get(model) if isinstance(model, nn.Module) else None
+    if outline is None or outline.watch.has_changed():
+        outline = _outline_of(model)
+    pick = Pick(some_members("member", member, outline.members))
 
-    replicas = replicas_of(modules.values())
-    for path, module in modules.items():
+    modules: list[nn.Module] = [model, *outline.descendants]
+    replicas = replicas_of(modules)
+    for module, names, links in zip(modules, outline.names, outline.links, strict=True):
         replica = replicas[id(module)]
         if attribute := getattr(type(module), "count_attribute", None):
             vars(replica)[attribute] = len(pick.members)
         if isinstance(replica, Ensemble):
             vars(replica).update({"_pick": pick, IS_A_VIEW: True})
-        elif (names := names_with_members(path, module)) is not None:
+        elif names is not None:
             _show_only(replica, names, pick)
-        if links := links_of(module, replicas):
+        if links:
             kept = {id(t): t for t in (*model.parameters(), *model.buffers())}
             vars(replica).update(copy_of_part(links, kept | replicas, replicas))
     return replicas[id(model)]
+
+
+class _Outline(NamedTuple):
+    """What the checks found in a model. They would take several times as long as the view."""
+
+    members: int
+    descendants: list[nn.Module]
+    # These have an entry for the model, and then one for each descendant.
+    names: list[Collection[str] | None]
+    links: list[dict[str, object]]
+    watch: Watch
+
+
+# An outline that is kept here must not lead back to its model, or that would never be freed.
+_OUTLINES: weakref.WeakKeyDictionary[nn.Module, _Outline] = weakref.WeakKeyDictionary()
+
+
+def _outline_of(model: nn.Module) -> _Outline:
+    by_path = outer_modules(model)
+    modules, count = list(by_path.values()), count_members(model)
+    check_no_foreign_members(model, "member_view", count)
+    check_not_sharded(model)
+    names = [names_with_members(*named) for named in by_path.items()]
+    ids = set(map(id, modules))
+    links = [links_of(module, ids) for module in modules]
+    held = state_in([value for module in modules for _, value in objects_of(module)], ids)
+    own = [table for module in modules for table in (*tables(module), *tables_of_calls(module))]
+    outline = _Outline(count, modules[1:], names, links, Watch(own + containers_among(held)))
+    _OUTLINES.pop(model, None)
+    if not any(part is model for part in inside(own, {id(model)})):
+        _OUTLINES[model] = outline
+    return outline
 
 
 def _show_only(replica: nn.Module, names: Collection[str], pick: Pick) -> None:
@@ -99,7 +133,7 @@ class _PickedBuffers(_Picked):
 
 
 def _forward_on_copied_buffers(replica: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Rows that are not adjacent have to be copied, and running statistics must find their way back."""
+    """Rows that are not adjacent are copies, from which running statistics must be put back."""
     buffers: Any = tables(replica)[1]
     buffers.in_use = {name: buffers[name] for name in buffers if name in buffers.names}
     try:

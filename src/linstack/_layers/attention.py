@@ -25,7 +25,7 @@ class Attention(NamedTuple):
     average_attn_weights: bool
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The result and the weights, for projected inputs of shape (batch, positions, features)."""
+        """The result and the weights, for projections of shape (batch, positions, features)."""
         if self.is_causal and self.attn_mask is None:
             raise OperandError("is_causal is only a hint about attn_mask, and attn_mask is None")
         if k.shape != v.shape or k.shape[0] != q.shape[0]:

@@ -47,7 +47,8 @@ def check_stored_count(key: str, stored: object, own: Tensor) -> None:
     if stored.shape[1:] == own.shape[1:] and stored.shape[:1] != own.shape[:1]:
         raise RuntimeError(
             f"size mismatch for {key}: the checkpoint has {len(stored)} members, and the model has "
-            f"{len(own)}. Load it into a model of its size, then call select_members or add_members."
+            f"{len(own)}. Load it into a model of its size, then call select_members or "
+            "add_members."
         )
 
 

@@ -89,12 +89,20 @@ class RankOneLayer(NeverBypassed, HasMembers):
             layer.child.padding_mode = source.padding_mode
         if not keep_weights:
             return layer
-        for own, theirs in ((layer.weight, source.weight), (layer.bias, source.bias)):
+        layer._take_values(source.weight, source.bias)
+        return layer.train(source.training)
+
+    def _take_values(self, weight: Tensor, bias: Tensor | None) -> None:
+        for own, theirs in ((self.weight, weight), (self.bias, bias)):
             if own is not None and theirs is not None:
                 own.detach().copy_(theirs.detach())
                 own.requires_grad_(theirs.requires_grad)
-        layer.inherited_bias = True
-        return layer.train(source.training)
+        self.inherited_bias = True
+
+    @property
+    def _tied_weights_keys(self) -> dict[str, str]:
+        """transformers saves a tied tensor only once, and only if a module names it here."""
+        return {name: name for name in (f"{self.child_name}.weight", "bias")}
 
     @property
     def child(self) -> Child:
@@ -135,7 +143,10 @@ class RankOneLayer(NeverBypassed, HasMembers):
             arguments["padding_mode"] = child.padding_mode
         plain = self.child_class(**arguments)
         weight = child.weight * self._weight_factors(self.r_group[row], self.s_group[row])[0]
-        plain.weight = nn.Parameter(weight, any(p.requires_grad for p in child.parameters()))
+        return self._with_member_values(plain, weight, member)
+
+    def _with_member_values(self, plain: nn.Module, weight: Tensor, member: int) -> nn.Module:
+        plain.weight = nn.Parameter(weight, any(p.requires_grad for p in self.child.parameters()))
         if self.bias is not None:
             plain.bias = nn.Parameter(self.bias[member].clone(), self.bias.requires_grad)
         return plain.train(self.training)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.types import Device
 
-from .._arguments.checks import check_count, check_stacked_features
+from .._arguments.checks import check_count, check_routed_rows, check_stacked_features
+from .._arguments.indices import IndexLike, positions
 from .._core import chains
 from .._op.chain import norm_layer
-from .._torch.calls import never_compiled, unviewed
+from .._torch.calls import mode_of, never_compiled, unviewed
 from .._torch.modules import attributes
 from .members import HasMembers
 
@@ -75,13 +76,22 @@ class StackedLayerNorm(_StackedNorm, nn.LayerNorm):
         self.normalized_shape, self.elementwise_affine = (width,), elementwise_affine
         self.reset_parameters()
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, stack_subset: IndexLike | None = None) -> Tensor:
+        """`stack_subset` is the stack of each row, as in `functional.stacked_linear`."""
         width, (weight, bias) = self.normalized_shape[0], attributes(self, "weight", "bias")
-        if type(input) is Tensor and not chains.obstacle(input):
+        if stack_subset is not None:
+            index = positions(
+                "stack_subset", stack_subset, self.n_stacks, input.device, mode_of(input)
+            )
+            check_routed_rows(input, tuple(index.shape))
+            input = input.expand(*torch.broadcast_shapes(input.shape[:-1], index.shape), -1)
+            weight, bias = (t if t is None else t[index] for t in (weight, bias))
+        elif type(input) is Tensor and not chains.obstacle(input):
             layer, tensors = norm_layer(self.eps, width, weight, bias, self.n_stacks)
             if (fused := chains.run_first((layer,), input, tensors)[1]) is not None:
                 return fused
-        y = F.layer_norm(self._for_every_stack(input, width), self.normalized_shape, eps=self.eps)
+        x = self._for_every_stack(input, width) if stack_subset is None else input
+        y = F.layer_norm(x, self.normalized_shape, eps=self.eps)
         if weight is None:
             return y
         return (y * weight if bias is None else torch.addcmul(bias, y, weight)).to(y.dtype)

@@ -116,6 +116,11 @@ def children_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def tables_of_calls(module: nn.Module) -> list[dict[Any, Any]]:
+    """Its children, and its hooks around a call."""
+    return [module._modules, *_hooks_of(module)]
+
+
 def replicas_of(modules: Iterable[nn.Module]) -> dict[int, Any]:
     """For each module's id, a shallow copy that has tables of its own for tensors and children.
 
@@ -135,6 +140,10 @@ def replicas_of(modules: Iterable[nn.Module]) -> dict[int, Any]:
 
 def replace_tensor_tables(module: nn.Module, parameters: Any, buffers: Any) -> None:
     module.__dict__.update(_parameters=parameters, _buffers=buffers)
+
+
+def set_has_one_input_weight(attention: nn.MultiheadAttention, has_one: bool) -> None:
+    attention._qkv_same_embed_dim = has_one
 
 
 def reset_method(module: nn.Module) -> Callable[[], object] | None:

@@ -12,9 +12,9 @@ from ..._layers.members import like
 from ..._torch.modules import BOOKKEEPING, children_table, hooks_by_table, tables
 from ..copies import copy_of_part, copy_with
 from ..shards import check_not_sharded
+from ..watch import containers_among, is_array, is_generator
 from .comparison import Comparison, check_equal
 from .storage import ATTRIBUTES, Key, Storage
-from .watch import containers_among, is_array, is_generator
 
 
 def stacked_models(models: Sequence[nn.Module]) -> tuple[nn.Module, Storage]:
@@ -36,7 +36,9 @@ def stacked_models(models: Sequence[nn.Module]) -> tuple[nn.Module, Storage]:
     stacked = copy_with(models[0], shared | stacked_tensors)
     own = []
     for member, model in enumerate(models):
-        homes = {id(m): stacked.get_submodule(path) for path, m in model.named_modules()}
+        homes: dict[int, object] = {
+            id(m): stacked.get_submodule(path) for path, m in model.named_modules()
+        }
         homes |= {id(ts[member]): stacked_tensors[id(ts[0])] for ts in walk.tensors.values()}
         state = {key: values[member] for key, values in walk.own_state.items()}
         own.append(copy_of_part(state, shared | homes, homes) if state else {})

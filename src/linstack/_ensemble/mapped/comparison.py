@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..references import is_a, parts
 from ..replicas import SETTINGS
-from .watch import is_array, is_generator, value_of
+from ..watch import is_array, is_generator, value_of
 
 _VALUES = (*SETTINGS, numbers.Number, enum.Enum, os.PathLike, types.CodeType, types.ModuleType)
 # transformers notes in these where a model came from.
@@ -34,7 +34,7 @@ def check_equal(what: str, facts: Sequence[object]) -> None:
 
 
 class Comparison:
-    """Each method takes what the models hold in one place. Settings that differ are a `Difference`."""
+    """Each method takes what the models hold in one place. It may raise a `Difference`."""
 
     def __init__(self) -> None:
         self.shared: dict[int, Any] = {}
@@ -95,6 +95,7 @@ def _named_parts(path: str, value: object) -> dict[tuple[str, int], object]:
     """What a closure or a partial holds has no name of its own, and gets a number."""
     found: dict[tuple[str, int], object] = {}
     counts: dict[str, int] = {}
+    part: Any
     for name, part in parts(path, value):
         is_hook_table = is_a(value, nn.Module) and "_hooks" in name  # Its keys are serial numbers.
         counts[name] = counts.get(name, 0) + 1

@@ -18,7 +18,7 @@ from ..._op.spec import Operands, Spec
 from ..._torch import operators
 from ..._torch.calls import any_autocast_enabled, surely
 from ..._torch.tracing import UNAVAILABLE, eagerly
-from ..containers import Args, map_tensors, tensors_in
+from ..containers import map_tensors, tensors_in
 from .request import Request
 from .running import rehearse, standing_obstacle
 
@@ -49,9 +49,23 @@ def traced(stacked: nn.Module, names: Sequence[str], request: Request) -> Any:
         return tensors_in(outputs[0])
 
     tensors = {f"model.{name}": _tensor_named(stacked, name) for name in names}
+    # Under vmap no tensor seems to need a gradient, so in eval mode these would take a path that has
+    # none. Training mode without dropout computes the same. Dynamo only traces these assignments.
+    kinds = nn.MultiheadAttention, nn.TransformerEncoderLayer
+    idle: list[Any] = [m for m in stacked.modules() if isinstance(m, kinds) and not m.training]
+    rates = [(m, m.dropout) for m in idle if isinstance(m, nn.MultiheadAttention)]
+    _pose(idle, True, [(module, 0.0) for module, _ in rates])
     found = torch.vmap(member, randomness="different")(tensors, request.mapped())
+    _pose(idle, False, rates)
     copies = iter([y.clone(memory_format=torch.contiguous_format) for y in found])
     return map_tensors(lambda _: next(copies), outputs[0])
+
+
+def _pose(modules: list[Any], training: bool, rates: list[tuple[Any, float]]) -> None:
+    for module in modules:
+        module.training = training
+    for module, rate in rates:
+        module.dropout = rate
 
 
 def _tensor_named(model: Any, name: str) -> Tensor:
@@ -73,14 +87,16 @@ class _Caller(nn.Module):
 
 class _Substitutes(TorchFunctionMode):
     def __torch_function__(
-        self, function: Any, types: object, args: Args = (), kwargs: Any = None
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         if function is F.linear and not any_autocast_enabled():
             return _linear(*args, **kwargs or {})
         return (_embedding if function is F.embedding else function)(*args, **kwargs or {})
 
 
-def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, *_: Any, **__: Any) -> Tensor:
+def _embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, *_: Any, **__: Any
+) -> Tensor:
     """vmap's own rule is wrong, as `rules.py` explains."""
     y = weight[input]
     if padding_idx is None:

@@ -5,16 +5,17 @@ and any other call ends it. So it does not matter whether that code uses modules
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..._core import chains
-from ..._op.chain import Kind, Layer, Members, Step
+from ..._op.chain import Kind, Layer, Members, Step, Tensors
 from ..._torch.batching import Level, Placeholder
 from ..._torch.calls import any_autocast_enabled
 from ..containers import Args, Kwargs
@@ -24,43 +25,36 @@ _SCALE, _SHIFT = Step("scale", members=_MEMBERS), Step("shift", members=_MEMBERS
 _PRODUCT = Step("product", members=_MEMBERS)
 
 
-class _Reading(NamedTuple):
-    layer: Layer
-    tensors: tuple[Tensor | None, ...] = (None,)
-    may_start_a_run: bool = False
-    is_in_place: bool = False
-
-
-class _Call(NamedTuple):
-    layer: Layer
-    tensors: tuple[Tensor | None, ...]  # These have the members along dim 0.
-    function: Callable[..., Tensor]
-    other_args: Args
-    kwargs: Kwargs
+# What a call computes: its steps, their tensors, whether a run may start with it, and whether it
+# works in place. These are plain tuples, because each layer of each call makes one.
+_Reading: TypeAlias = tuple[Layer, tuple[Tensor | None, ...], bool, bool]
+# Its steps, their stacked tensors, and the function with the arguments that follow the input.
+_Call: TypeAlias = tuple[Layer, list[Tensor | None], Callable[..., Tensor], Args, Kwargs]
 
 
 def _linear(weight: Tensor, bias: Tensor | None = None) -> _Reading:
     if bias is None:
-        return _Reading((_PRODUCT,), (weight,), may_start_a_run=True)
-    return _Reading((_PRODUCT, _SHIFT), (weight, bias), may_start_a_run=True)
+        return (_PRODUCT,), (weight,), True, False
+    return (_PRODUCT, _SHIFT), (weight, bias), True, False
 
 
 def _layer_norm(shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> _Reading:
     (width,) = shape
     given = [(step, t) for step, t in ((_SCALE, weight), (_SHIFT, bias)) if t is not None]
-    steps = Step("norm", float(eps), None, width), *(step for step, _ in given)
-    return _Reading(steps, (None, *(t for _, t in given)), may_start_a_run=bool(given))
+    steps = Step("norm", float(eps), None, width), *[step for step, _ in given]
+    return steps, (None, *[tensor for _, tensor in given]), bool(given), False
 
 
 def _dropout(p: float, training: bool, inplace: bool) -> _Reading | None:
     if not 0 <= p < 1:
         return None
     layer = (Step("seeded dropout", float(p)),) if training and p else ()
-    return _Reading(layer, may_start_a_run=True, is_in_place=inplace)
+    return layer, (None,), not inplace, inplace
 
 
+@functools.lru_cache(maxsize=256)
 def _activation(kind: Kind, number: float = 0.0, inplace: bool = False) -> _Reading:
-    return _Reading((Step(kind, float(number)),), is_in_place=inplace)
+    return (Step(kind, float(number)),), (None,), False, inplace
 
 
 _GELUS: dict[str, Kind] = {"none": "gelu", "tanh": "tanh gelu"}
@@ -88,7 +82,8 @@ class DeferredRun:
 
     def __init__(self, level: Level, call_now: Callable[[Any, Args, Kwargs], Any]) -> None:
         self._level, self._call_now = level, call_now
-        self.calls: list[_Call] = []
+        self._calls: list[_Call] = []
+        self.chains: list[tuple[tuple[Layer, ...], Tensors]] = []  # Those that a kernel has run.
         # Each call's result, for as long as the model holds it and nothing has overwritten it.
         self._results: list[weakref.ref[Placeholder] | None] = []
 
@@ -99,20 +94,26 @@ class DeferredRun:
             reading = READERS[function](*args[1:], **kwargs)
         except (TypeError, ValueError, LookupError):  # The arguments are unusual, or wrong.
             return None
-        level = self._level
-        if reading is None or not all(t is None or level.holds(t) for t in reading.tensors):
+        if reading is None:
             return None
-        if not reading.layer:
+        layer, given, may_start_a_run, is_in_place = reading
+        if not layer:
             return x
-        last = self._results[-1] if self.calls else None
+        tensors: list[Tensor | None] = []
+        for tensor in given:
+            if tensor is not None:
+                if not self._level.holds(tensor):
+                    return None
+                tensor = self._level.stacked(tensor)
+            tensors.append(tensor)
+        last = self._results[-1] if self._calls else None
         if last is None or last() is not x or self._modes != _modes():
-            if not (reading.may_start_a_run and not reading.is_in_place and self._start_at(x)):
+            if not (may_start_a_run and self._start_at(x)):
                 return None
-        elif reading.is_in_place:
+        elif is_in_place:
             self._results[-1] = None
-        result = x if reading.is_in_place else Placeholder()
-        tensors = tuple([t if t is None else level.stacked(t) for t in reading.tensors])
-        self.calls.append(_Call(reading.layer, tensors, function, args[1:], kwargs))
+        result = x if is_in_place else Placeholder()
+        self._calls.append((layer, tensors, function, args[1:], kwargs))
         self._results.append(weakref.ref(result))
         return result
 
@@ -125,10 +126,10 @@ class DeferredRun:
 
     def finish(self) -> None:
         """Give a value to each placeholder that the model still holds."""
-        if not self.calls:
+        if not self._calls:
             return
-        calls, results, x, start = self.calls, self._results, self._x, 0
-        self.calls, self._results = [], []
+        calls, results, x, start = self._calls, self._results, self._x, 0
+        self._calls, self._results = [], []
         del self._x
         with contextlib.nullcontext() if self._modes == _modes() else _restored(self._modes):
             for end, reference in enumerate(results, 1):
@@ -139,13 +140,20 @@ class DeferredRun:
     def _result_of(self, calls: list[_Call], x: Tensor) -> Tensor:
         level, given = self._level, x
         while calls:
-            layers = tuple([call.layer for call in calls])
-            tensors = tuple([tensor for call in calls for tensor in call.tensors])
-            count, y = level.outside(chains.run_first, layers, level.stacked(x), tensors)
-            for call in calls[:count] if y is None else ():
-                x = self._call_now(call.function, (x, *call.other_args), call.kwargs)
+            layers = tuple([call[0] for call in calls])
+            tensors = tuple([tensor for call in calls for tensor in call[1]])
+            count, y = level.outside(self._as_a_chain, layers, x, tensors)
+            if y is not None:
+                self.chains.append((layers, tensors))
+            for _, _, function, args, kwargs in calls[:count] if y is None else ():
+                x = self._call_now(function, (x, *args), kwargs)
             x, calls = x if y is None else level.batched(y), calls[count:]
         return x.clone() if x is given else x  # Dropout returns an empty input as it is.
+
+    def _as_a_chain(
+        self, layers: tuple[Layer, ...], x: Tensor, tensors: Tensors
+    ) -> tuple[int, Tensor | None]:
+        return chains.run_first(layers, self._level.stacked(x), tensors)
 
 
 def _modes() -> tuple[bool, bool, bool]:

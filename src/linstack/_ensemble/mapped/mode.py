@@ -3,17 +3,18 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..._torch.batching import Level, saved_tensors_hooks
 from ..containers import Args, Kwargs
 from .deferred import READERS, DeferredRun
+from .request import Request
 from .rules import RULES, multi_head_attention, needs_its_rule
 from .writes import NotVectorisable, Writes
 
-_RESHAPES = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+_RESHAPES: dict[object, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 _RESHAPES |= {f: f for f in (Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten)}
 _RESHAPES |= {f: f for f in (Tensor.reshape_as, Tensor.contiguous)}
 
@@ -26,6 +27,7 @@ class Vectorising(TorchFunctionMode):
         self._hooks, self._seed = saved_tensors_hooks(), torch.default_generator.initial_seed()
         self._has_moved_channels = False
         self.suits_plain_vmap = True
+        self.chains, self.made_other_calls = self._run.chains, False
         self._failure: RuntimeError | None = None
 
     def __torch_function__(
@@ -42,15 +44,17 @@ class Vectorising(TorchFunctionMode):
             self._failure = error
             raise
 
-    def finish(self) -> None:
-        """Call this after the model has returned."""
-        if self._failure is not None:  # The model caught an error that it might not get alone.
-            raise self._failure
-        self._run.finish()
-
-    def close(self) -> None:
-        """Break the cycles of references, which would keep the call's tensors alive."""
-        del self._run, self._failure
+    def run(self, request: Request, model: nn.Module) -> object:
+        """A mode serves one call."""
+        try:
+            with self:
+                output = request(model)
+            if self._failure is not None:  # The model caught an error that it might not get alone.
+                raise self._failure
+            self._run.finish()
+            return output
+        finally:
+            del self._run, self._failure  # Their cycles would keep the call's tensors alive.
 
     def _check_surroundings(self) -> None:
         if not self._level.is_innermost():
@@ -61,6 +65,7 @@ class Vectorising(TorchFunctionMode):
             raise NotVectorisable("it seeds torch's generator")
 
     def _call_now(self, function: Any, args: Any, kwargs: Kwargs) -> object:
+        self.made_other_calls = True
         self._writes.prepare(function, args, kwargs)
         result: Any = None
         if function in RULES:
@@ -76,7 +81,7 @@ class Vectorising(TorchFunctionMode):
             result = _RESHAPES[function](*args)
             self._writes.note_reshape(args[0], result)
         result = function(*args, **kwargs) if result is None else result
-        self._writes.note_result(result, args)
+        self._writes.note_result(result, args, kwargs)
         return result
 
 

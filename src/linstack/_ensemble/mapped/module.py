@@ -31,9 +31,9 @@ class Ensemble(HasMembers):
     """Copies of `models` that run side by side, for any architecture and any `forward`.
 
     `ensemble(*args, **kwargs)` is `torch.stack([m(*args, **kwargs) for m in models])`, for each
-    tensor of the output. What cannot be vectorised runs member by member, with one warning. What all
-    the models share is not copied, and stays shared. Any difference in their structure or settings
-    is a `ValueError`.
+    tensor of the output. What cannot be vectorised runs member by member, with one warning. What
+    all the models share is not copied, and stays shared. Any difference in their structure or
+    settings is a `ValueError`.
 
     Attributes:
         stacked: A copy of one model, in which each tensor that is not shared has a leading member
@@ -59,7 +59,7 @@ class Ensemble(HasMembers):
         super().__init__()
         models = checked_models(models)
         self.stacked, storage = stacked_models(models)
-        self._storage = tuple(storage)
+        self._storage: tuple[Any, ...] = tuple(storage)
         self._runner = Runner()
         self.num_members, self.training = len(models), models[0].training
 
@@ -88,7 +88,9 @@ class Ensemble(HasMembers):
         # Dynamo cannot resume inside `try`. So after any break, this method runs uncompiled.
         try:
             if names is None:
-                break_graph("this call of an Ensemble needs more than torch.vmap, so it is not traced")
+                break_graph(
+                    "this call of an Ensemble needs more than torch.vmap, so it is not traced"
+                )
             return traced(self.stacked, names or (), request)
         finally:
             pass
@@ -156,7 +158,8 @@ class Ensemble(HasMembers):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw each member afresh, through the `reset_parameters` of its layers."""
-        modules, missed = own_modules(self.stacked, self.storage), {}
+        modules = own_modules(self.stacked, self.storage)
+        missed: dict[str, None] = {}
         shared = {id(t): t.clone() for t in (*self.parameters(), *self.buffers())}
         tensors = list(self._tensors())
         for _, _, tensor in tensors:

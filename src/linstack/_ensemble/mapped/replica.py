@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ..._torch.modules import BOOKKEEPING, replicas_of
 from ..copies import copy_of_part
 from ..replicas import inside
+from ..watch import DeepWatch, Watch, state_in
 from .comparison import are_alike
 from .storage import BUFFERS, CHILDREN, DELETED, PARAMETERS, Key, State, all_tables
 from .survey import Survey
-from .watch import DeepWatch, Watch, state_in
 
 
 class Replica:
@@ -63,7 +63,9 @@ class Replica:
             found |= self._assignments()
         if not found:
             return found
-        homes = {id(self.modules[id(m)]): m for m in self._survey.modules.values()}
+        homes: dict[int, object] = {
+            id(self.modules[id(m)]): m for m in self._survey.modules.values()
+        }
         homes |= {id(self._rows[id(t)]): t for k, t in self._tensors.items() if k[1] == PARAMETERS}
         stops = homes | self._survey.shared
         objects = {key: value for key, value in found.items() if not isinstance(value, Tensor)}

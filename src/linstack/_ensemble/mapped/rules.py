@@ -34,7 +34,7 @@ def linear(
 
 
 def _embedding(level: Level, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-    """vmap joins the tables. It then forgets `padding_idx`, and lets an index reach the next table."""
+    """vmap joins the tables. It forgets `padding_idx`, and lets an index reach the next one."""
     if not level.holds(weight) or options["max_norm"] is not None:
         return None
     tables, size, padding = level.stacked(weight), weight.shape[0], options["padding_idx"]
@@ -117,8 +117,14 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | No
     given = dict(zip(_ATTENTION.parameters, args, strict=False)) | kwargs
     inputs = given["query"], given["key"], given["value"]
     has_static = given["static_k"] is not None or given["static_v"] is not None
-    if has_static or any(x.dim() != 3 for x in inputs):
+    if has_static or {x.dim() for x in inputs} not in ({2}, {3}):
         return None
+    if inputs[0].dim() == 2:
+        given |= {name: given[name][:, None] for name in ("query", "key", "value")}
+        if given["key_padding_mask"] is not None:
+            given["key_padding_mask"] = given["key_padding_mask"][None]
+        y, attended = multi_head_attention(**given) or ()
+        return y[:, 0], None if attended is None else attended[0]
     weight, bias = given["in_proj_weight"], given["in_proj_bias"]
     if given["use_separate_proj_weight"]:
         weight = None

@@ -52,6 +52,10 @@ class Runner(Cache):
     def _run(self, survey: Survey, request: Request, pick: Pick | None) -> Any:
         if is_traced() or torch.compiler.is_exporting():  # What they record cannot hold vmap.
             return run_in_turn(survey, request, pick)
+        if (shortcut := survey.shortcut) is not None:
+            y = shortcut.run(request, survey.tensors(), len(survey.storage.own), pick)
+            if y is not None:
+                return y
         form = survey.switches, request.form()
         is_first = form not in self._obstacles
         obstacle = standing_obstacle(survey) or self._obstacles.get(form)

@@ -1,15 +1,14 @@
 """What a call needs to know about an ensemble's stacked model. It holds until the model changes."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from ..._arguments.checks import label
 from ..._layers.members import HasMembers
-from ..._torch.modules import HOOK_TABLES, children_table, hooks_by_table, tables
+from ..._torch.modules import hooks_by_table, tables, tables_of_calls
 from ..replicas import links_of, objects_of
+from ..watch import UndoableWatch, Watch, containers_among, is_array, is_generator, state_in
+from .shortcut import Shortcut
 from .storage import ATTRIBUTES, BUFFERS, Key, State, Storage, own_modules, stacked_tensors
-from .watch import UndoableWatch, Watch, containers_among, is_array, is_generator, state_in
 
 
 class Survey:
@@ -44,11 +43,11 @@ class Survey:
         self.state = UndoableWatch(
             containers_among(state[1:]) + [table for m in common for table in tables(m)]
         )
-        containers: list[Any] = []
-        for module in everything.values():
-            containers += vars(module), children_table(module)
-            containers += [vars(module)[name] for name in HOOK_TABLES]
-        self._settings = Watch(containers)
+        self._settings = Watch(
+            t for m in everything.values() for t in (vars(m), *tables_of_calls(m))
+        )
+        self.is_all_torchs = not (held or self.links) and all(map(_is_torchs, everything.values()))
+        self.shortcut: Shortcut | None = None
 
     def is_current(self, stacked: nn.Module) -> bool:
         has_changed = self._settings.has_changed() or self.state.has_changed()
@@ -74,6 +73,10 @@ class Survey:
     def label(self, key: Key) -> str:
         path, _, name = key
         return f"{name} of {label(path, self.modules[path])}"
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.") and not hooks_by_table(module)
 
 
 def _obstacle_in(named: tuple[str, nn.Module]) -> str | None:

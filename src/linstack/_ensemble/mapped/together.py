@@ -1,7 +1,7 @@
 """Runs all the members in one vectorised call. If that fails, it leaves no trace."""
 
-import contextlib
 import traceback
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -10,21 +10,25 @@ from ..._torch.batching import Level
 from ..picks import Pick
 from ..replicas import SETTINGS, inside
 from ..state import generator_restorers
+from ..watch import (
+    DeepWatch,
+    DrawWatch,
+    UndoableWatch,
+    Watch,
+    containers_among,
+    is_generator,
+    state_in,
+)
 from .mode import Vectorising
 from .outputs import holds_only_tensors, unbatched_outputs
 from .replica import Replica, keep_changes
 from .request import Request
+from .shortcut import Shortcut, only_input
 from .storage import PARAMETERS, State
 from .survey import Survey
-from .watch import (
-    DeepWatch,
-    UndoableWatch,
-    containers_among,
-    draws_outside_torch,
-    is_generator,
-    state_in,
-)
 from .writes import NotVectorisable, Writes
+
+_CHANGES_STATE = "it changes a list or an object that it holds, or a shared module"
 
 
 class Attempt:
@@ -45,59 +49,62 @@ class Attempt:
         self._level = Level(len(self._members))
         self._writes = Writes(self._level, [*self._picked.values(), *self._mapped])
         self._replica: Replica | None = None
-        self._undo = contextlib.ExitStack()
+        self._undoers: list[Callable[[], object]] = [self._writes.undo, survey.state.undo]
         self.changes: dict[int, State] = {}
         self.suits_plain_vmap = False  # Whether torch's vmap would do the same without our mode.
 
     def run(self, is_first: bool) -> object:
         """The first call of a form also looks for random numbers that vmap does not see."""
-        survey, request, undo = self._survey, self._request, self._undo
+        survey, request = self._survey, self._request
         values = *request.args, *request.kwargs.values()
         objects = [v for v in values if not (isinstance(v, Tensor) or type(v) in SETTINGS)]
         in_arguments = state_in(objects, ()) if objects else []
-        arguments = UndoableWatch(containers_among(in_arguments))
-        undo.callback(self._undo_writes, arguments)
-        generators = [*survey.generators, *filter(is_generator, in_arguments)]
+        watches: dict[Watch, str] = {survey.state: _CHANGES_STATE}
+        if in_arguments:
+            arguments = UndoableWatch(containers_among(in_arguments))
+            watches[arguments] = "it changes one of its arguments"
+            self._undoers.append(arguments.undo)
         if is_first:
-            for restorer in generator_restorers(self._picked.values(), generators + survey.arrays):
-                undo.callback(restorer)
-            draws, arrays = draws_outside_torch(generators), DeepWatch(survey.arrays)
+            generators = [*survey.generators, *filter(is_generator, in_arguments)]
+            self._undoers += generator_restorers(self._picked.values(), generators + survey.arrays)
+            watches[DeepWatch(survey.arrays)] = _CHANGES_STATE
+            watches[DrawWatch(generators)] = "it draws from another generator than torch's own"
         output = self._call()
-        if is_first and draws != draws_outside_torch(generators):
-            raise NotVectorisable("it draws random numbers from another generator than torch's own")
-        if survey.state.has_changed() or (is_first and arrays.has_changed()):
-            raise NotVectorisable(
-                "it changes a list or an object that it holds, or a shared module"
-            )
-        if arguments.has_changed():
-            raise NotVectorisable("it changes one of its arguments")
+        for watch, reason in watches.items():
+            if watch.has_changed():
+                raise NotVectorisable(reason)
         return output
 
     def _call(self) -> object:
+        survey, request = self._survey, self._request
         with self._level as level:
             rows = {key: level.batched(tensor) for key, tensor in self._picked.items()}
-            self._replica = replica = Replica(self._survey, self._tensors, rows, self._survey.links)
-            request = self._request.with_rows([level.batched(t) for t in self._mapped])
-            with contextlib.closing(Vectorising(level, self._writes)) as mode:
-                with mode:
-                    output = request(replica.model)
-                mode.finish()
-            for key, value in replica.changes().items():
-                if isinstance(value, Tensor):
-                    values = level.stacked(value).unbind()
-                elif any(map(level.holds, inside(value, self._survey.shared))):
-                    raise NotVectorisable(f"it keeps tensors in {self._survey.label(key)}")
-                else:
-                    values = (value,) * level.members
-                for member, own in zip(self._members, values, strict=True):
-                    self.changes.setdefault(member, {})[key] = own
-            self.suits_plain_vmap = (
-                mode.suits_plain_vmap and not self.changes and holds_only_tensors(output)
-            )
-            return unbatched_outputs(level, output, self._survey.shared)
+            self._replica = replica = Replica(survey, self._tensors, rows, survey.links)
+            if self._mapped:
+                request = request.with_rows(list(map(level.batched, self._mapped)))
+            mode = Vectorising(level, self._writes)
+            output = mode.run(request, replica.model)
+        for key, value in replica.changes().items():
+            if isinstance(value, Tensor):
+                values = level.stacked(value).unbind()
+            elif any(map(level.holds, inside(value, survey.shared))):
+                raise NotVectorisable(f"it keeps tensors in {survey.label(key)}")
+            else:
+                values = (value,) * level.members
+            for member, own in zip(self._members, values, strict=True):
+                self.changes.setdefault(member, {})[key] = own
+        self.suits_plain_vmap = (
+            mode.suits_plain_vmap and not self.changes and holds_only_tensors(output)
+        )
+        is_one_chain = len(mode.chains) == 1 and not mode.made_other_calls
+        if is_one_chain and survey.is_all_torchs and only_input(request) is not None:
+            layers, tensors = mode.chains[0]
+            keys = {id(self._picked[id(tensor)]): key for key, tensor in self._tensors.items()}
+            if isinstance(output, Tensor) and all(t is None or id(t) in keys for t in tensors):
+                survey.shortcut = Shortcut(layers, [keys.get(id(t)) for t in tensors])
+        return unbatched_outputs(level, output, survey.shared)
 
     def keep(self) -> None:
-        self._undo.pop_all()
         if self._pick is not None and self._writes.before:
             for tensor in self._tensors.values():
                 if (rows := self._picked[id(tensor)]) in self._writes.before:
@@ -106,12 +113,8 @@ class Attempt:
             keep_changes(self._survey, self._tensors, self.changes)
 
     def undo(self) -> None:
-        self._undo.close()
-
-    def _undo_writes(self, arguments: UndoableWatch) -> None:
-        self._writes.undo()
-        self._survey.state.undo()
-        arguments.undo()
+        for undo in self._undoers:
+            undo()
 
     def reason(self, error: Exception) -> str:
         """Why the call could not be vectorised."""

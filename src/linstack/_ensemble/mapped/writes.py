@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -33,21 +33,22 @@ class Writes:
     def __init__(self, level: Level, lasting: list[Tensor]) -> None:
         """`lasting` has the tensors with members that outlive the call."""
         self._level, self._lasting = level, lasting
-        self._temporary: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        self._copied: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._temporary: set[weakref.ref[UntypedStorage]] = set()
+        self._copied: set[weakref.ref[UntypedStorage]] = set()
         self.before: dict[Tensor, Tensor] = {}  # The old values of the lasting tensors.
 
     @functools.cached_property
-    def _lasting_in(self) -> dict[UntypedStorage, list[Tensor]]:
-        found: dict[UntypedStorage, list[Tensor]] = {}
+    def _lasting_in(self) -> dict[weakref.ref[UntypedStorage], list[Tensor]]:
+        found: dict[weakref.ref[UntypedStorage], list[Tensor]] = {}
         for tensor in self._lasting:
-            found.setdefault(tensor.untyped_storage(), []).append(tensor)
+            found.setdefault(_memory(tensor), []).append(tensor)
         return found
 
     def prepare(self, function: Any, args: Args, kwargs: Kwargs) -> None:
         """Call this before the function."""
-        for target in tensors_in(_targets(function, args, kwargs)):
-            memory = self._memory(target)
+        targets = _targets(function, args, kwargs)
+        for target in () if targets is None else tensors_in(targets):
+            memory = _memory(target)
             if not (self._level.holds(target) or memory in self._temporary):
                 raise NotVectorisable(
                     "it writes to an input or a shared tensor, which each member must do in turn"
@@ -58,29 +59,30 @@ class Writes:
                 if tensor not in self.before:
                     self.before[tensor] = tensor.detach().clone()
 
-    def note_result(self, result: object, args: Args) -> None:
+    def note_result(self, result: object, args: Args, kwargs: Kwargs) -> None:
         """Each member would have made a tensor like this, so one write serves them all."""
         for tensor in result if isinstance(result, tuple) else (result,):
-            if isinstance(tensor, Tensor) and (memory := self._shared_memory(tensor)) is not None:
-                inputs = (x for x in args if isinstance(x, Tensor))
-                if all(self._shared_memory(x) is not memory for x in inputs):
+            if _is_dense(tensor) and not self._level.holds(tensor):
+                memory = _memory(tensor)
+                if memory not in map(_memory, filter(_is_dense, (*args, *kwargs.values()))):
                     self._temporary.add(memory)
 
     def note_reshape(self, source: Tensor, result: Tensor) -> None:
-        """If this copied, a single model may have got a view, and a write would have reached both."""
-        if self._memory(source) is not self._memory(result):
-            self._copied |= {self._memory(source), self._memory(result)}
+        """Where this copied, one model alone may have a view, so that a write reaches both."""
+        if _memory(source) != _memory(result):
+            self._copied |= {_memory(source), _memory(result)}
 
     def undo(self) -> None:
         for tensor, values in self.before.items():
             tensor.data.copy_(values)
 
-    def _memory(self, tensor: Tensor) -> UntypedStorage:
-        return torch.func.debug_unwrap(tensor).untyped_storage()
 
-    def _shared_memory(self, tensor: Tensor) -> UntypedStorage | None:
-        is_plain = not self._level.holds(tensor) and tensor.layout is torch.strided
-        return self._memory(tensor) if is_plain else None
+def _is_dense(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+def _memory(tensor: Tensor) -> weakref.ref[UntypedStorage]:
+    return weakref.ref(torch.func.debug_unwrap(tensor).untyped_storage())
 
 
 def _targets(function: Any, args: Args, kwargs: Kwargs) -> object:

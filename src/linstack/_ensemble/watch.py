@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch.batching import version
-from ..references import Named, attributes, is_a, parts, reachable
-from ..state import CONTAINERS, is_the_users, items_of, refill
+from .._torch.batching import version
+from .references import Named, attributes, is_a, parts, reachable
+from .state import CONTAINERS, is_the_users, items_of, refill
 
 _DEEPEST_IN_A_SHARED_OBJECT = 1
 
@@ -51,6 +51,22 @@ class DeepWatch(Watch):
 
     def has_changed(self) -> bool:
         return super().has_changed() or self._values != list(map(value_of, self._objects))
+
+
+class DrawWatch(Watch):
+    """Notices a draw from the generators of Python and NumPy, or from some others."""
+
+    def __init__(self, generators: list[object]) -> None:
+        self._generators = generators
+        self._states = self._read()
+
+    def _read(self) -> list[object]:
+        numpy = sys.modules.get("numpy.random")
+        of_numpy = numpy and pickle.dumps(numpy.get_state(legacy=False))
+        return [random.getstate(), of_numpy, *map(value_of, self._generators)]
+
+    def has_changed(self) -> bool:
+        return self._read() != self._states
 
 
 def state_in(value: object, stops: Container[int], shared: Container[int] = ()) -> list[Any]:
@@ -104,13 +120,3 @@ def value_of(thing: Any) -> object:
     if is_a(thing, torch.Generator):
         return thing.get_state().tolist()
     return pickle.dumps(thing) if is_generator(thing) or is_array(thing) else None
-
-
-def draws_outside_torch(generators: Iterable[object]) -> list[object]:
-    """Something that compares equal until Python, NumPy or one of these draws a number."""
-    numpy = sys.modules.get("numpy.random")
-    return [
-        random.getstate(),
-        numpy and pickle.dumps(numpy.get_state()),
-        *map(value_of, generators),
-    ]

@@ -1,0 +1,159 @@
+"""Decides which layers of a model `convert` gives members to."""
+
+import collections
+import warnings
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .._arguments.checks import label
+from .._layers.batch_attention import _BatchMultiheadAttention
+from .._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
+from .._layers.batch_linear import BatchLinear
+from .._layers.members import HasMembers
+from .._layers.rank_one import Child
+from .._layers.transposed_linear import _TransposedBatchLinear, is_transposed_linear
+from .._torch.modules import call_changers
+from .bypass import bypassed_children
+
+Filter: TypeAlias = str | type | Iterable[str | type] | None
+Modules: TypeAlias = dict[str, nn.Module]
+Places: TypeAlias = dict[nn.Module, list[str]]  # The layers to convert, each with all its names.
+
+_BUILDERS: dict[type, Callable[..., nn.Module]] = {
+    nn.Linear: BatchLinear._from,
+    nn.Conv2d: BatchConv2d._from,
+    nn.Conv1d: BatchConv1d._from,
+    nn.ConvTranspose2d: BatchConvTranspose2d._from,
+    nn.MultiheadAttention: _BatchMultiheadAttention._from,
+}
+
+
+class Kind(NamedTuple):
+    plain_class: Any
+    build: Callable[..., nn.Module]  # It takes the layer, the members, `init` and `keep_weights`.
+
+
+def kind_of(module: nn.Module) -> Kind | None:
+    for cls in () if isinstance(module, _BatchMultiheadAttention) else type(module).__mro__:
+        if cls in _BUILDERS or is_transposed_linear(cls):
+            return Kind(cls, _BUILDERS.get(cls, _TransposedBatchLinear))
+    return None
+
+
+class Choice(NamedTuple):
+    """The user's arguments, as sets of names. A name covers all that is inside its module."""
+
+    included: set[str] | None
+    excluded: set[str]
+    all_layers: bool
+
+    def wants(self, names: Iterable[str]) -> bool:
+        """Whether the user asked for what has these names, or would expect members there."""
+        around = {outer for name in names for outer in lineage(name)}
+        is_included = self.included is None or bool(around & self.included)
+        return is_included and not around & self.excluded
+
+    def reaches(self, module: nn.Module) -> bool:
+        if self.all_layers:
+            return kind_of(module) is not None
+        return isinstance(module, (nn.Linear, nn.Conv2d) if self.included is None else Child)
+
+
+def choice_of(modules: Modules, include: Filter, exclude: Filter, all_layers: bool) -> Choice:
+    if not isinstance(all_layers, bool):
+        raise TypeError(f"expected all_layers to be True or False, got {all_layers!r}")
+    reach = Choice(set(), set(), all_layers)
+    around_layers = {o for name, m in modules.items() if reach.reaches(m) for o in lineage(name)}
+    included = None if include is None else _matching(modules, "include", include, around_layers)
+    excluded = _matching(modules, "exclude", exclude, set(modules))
+    return Choice(included, excluded | _instances(modules, HasMembers), all_layers)
+
+
+def lineage(name: str) -> list[str]:
+    """The names of the model, and of each module from there down to this one."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def _instances(modules: Modules, kind: type) -> set[str]:
+    return {name for name, module in modules.items() if isinstance(module, kind)}
+
+
+def _matching(modules: Modules, argument: str, filters: Filter, useful: set[str]) -> set[str]:
+    names = set()
+    for wanted in [filters] if isinstance(filters, (str, type)) else filters or ():
+        if isinstance(wanted, type):
+            found = _instances(modules, wanted)
+        elif isinstance(wanted, str):
+            found = {name for name in modules if fnmatchcase(name, wanted)}
+        else:
+            raise TypeError(f"expected {argument} to hold patterns or classes, got {wanted!r}")
+        if not found and isinstance(wanted, str):
+            warnings.warn(f"no module has a name like {wanted!r} in {argument}", stacklevel=4)
+        elif found and not found & useful:
+            first = label(min(found), modules[min(found)])
+            warnings.warn(
+                f"{wanted!r} in include has no effect: it matches {first}, and convert gives "
+                "members only to Linear, Conv2d, Conv1d, ConvTranspose2d, and with all_layers=True "
+                "to MultiheadAttention and transformers' Conv1D",
+                stacklevel=4,
+            )
+        names |= found
+    return names
+
+
+def places_in(modules: Modules, choice: Choice) -> tuple[Places, list[str]]:
+    """The layers to convert, and those that have to stay shared, each with the reason."""
+    names = collections.defaultdict(list)
+    for name, module in modules.items():
+        if choice.reaches(module):
+            names[module].append(name)
+
+    places: Places = {}
+    skipped = []
+    for module, own_names in names.items():
+        if not choice.wants(own_names):
+            continue
+        _check_layout(modules, own_names)
+        if obstacle := _obstacle(modules, own_names, places):
+            skipped.append(f"{own_names[0]} ({obstacle})")
+        else:
+            places[module] = own_names
+    return places, skipped
+
+
+def _check_layout(modules: Modules, names: list[str]) -> None:
+    for outer in {outer for name in names for outer in lineage(name)}:
+        attention = getattr(modules[outer], "self_attn", None)
+        if getattr(attention, "batch_first", True) is False:
+            raise ValueError(
+                f"{label(outer, modules[outer])} has batch_first=False, and its members would "
+                "share out the positions of a sequence instead of the batch"
+            )
+
+
+def _obstacle(modules: Modules, names: list[str], places: Places) -> str | None:
+    module: Any = modules[names[0]]
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        raise ValueError(
+            f"expected {label(names[0], module)} to have its weights: call it once first"
+        )
+    if (kind := kind_of(module)) and type(module).forward is not kind.plain_class.forward:
+        return "it has its own forward"
+    if parametrize.is_parametrized(module) or call_changers(module):
+        return "it has hooks, or is pruned or parametrized"
+    for name in names:
+        parent = modules[name.rpartition(".")[0]]
+        if parent in places or isinstance(parent, _BatchMultiheadAttention):
+            continue  # Converted attention calls its `out_proj`.
+        for outer in lineage(name)[:-1]:
+            cls: type = type(modules[outer])
+            if name.removeprefix(outer).lstrip(".") in bypassed_children(cls):
+                is_attention = type(parent) is nn.MultiheadAttention
+                cure = ": pass all_layers=True" if is_attention else ""
+                return f"{cls.__name__} reads its weight without calling it{cure}"
+    return None
