@@ -12,7 +12,7 @@ CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi everything-installed quick test test-drvi test-pretrained test-large test-oldest \
 	sanitize sanitize-quick lint dist cross demo demo-drvi bench bench-quick bench-steps \
-	bench-models gpu gpu-counts
+	bench-any bench-models gpu gpu-counts
 
 setup: $(VENV)/.linstack
 
@@ -138,6 +138,11 @@ bench-steps: setup $(VENV)/.jax
 	$(BIN)/python -m benchmarks $(STEPS) --output results/steps.md
 	$(BIN)/python -m benchmarks $(STEPS) --intel-paths --no-compile --no-memory \
 		--output results/steps-intel-paths.md
+
+ANY := $(patsubst %,any-%,cleanrl sb3 tdmpc2 cleanrl-default-adam sb3-default-adam \
+	tdmpc2-default-adam cnn transformer transformer-no-dropout pair)
+bench-any: setup
+	$(BIN)/python -m benchmarks $(ANY) --seconds 2 --output results/any.md
 
 bench-models: scvi
 	$(BIN)/python -m benchmarks drvi drvi-per-split --output results/models.md

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -74,10 +75,10 @@ def _cnn(width: int) -> nn.Module:
     return nn.Sequential(*block(1, width), *block(width, 2 * width), *head)
 
 
-def _transformer(width: int) -> nn.Module:
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+def _transformer(width: int, p: float) -> nn.Module:
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, p, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-    return nn.Sequential(nn.Embedding(100, width), encoder, nn.Linear(width, 100))
+    return nn.Sequential(nn.Linear(16, width), encoder, nn.Linear(width, 10))
 
 
 def _on_a_pair(model: Any, x: Tensor) -> Tensor:
@@ -87,10 +88,6 @@ def _on_a_pair(model: Any, x: Tensor) -> Tensor:
 
 def _directly(model: Any, x: Tensor) -> Tensor:
     return model(x)
-
-
-def _on_tokens(model: Any, x: Tensor) -> Tensor:
-    return model((x.detach() * 100).long())
 
 
 def _build(
@@ -110,7 +107,9 @@ def _build(
 
     def candidate(call: Run, model: nn.Module, parameters: Iterable[Tensor]) -> Candidate:
         def without_noise(x: Tensor) -> Tensor:
-            y = loss(call(model.eval(), x))
+            # Under vmap, a transformer in eval mode would take a path that has no gradient.
+            with mock.patch("torch.backends.mha.get_fastpath_enabled", return_value=False):
+                y = loss(call(model.eval(), x))
             model.train()
             return y
 
@@ -145,7 +144,7 @@ def _build(
     return Case(
         {OURS: ours, "loop": loop, "vmap": vmap},
         lambda x: loss(one_by_one(exact, x)),
-        2.0 * rows * members * weights if len(sample) == 1 and run is not _on_tokens else 0,
+        2.0 * rows * members * weights if len(sample) == 1 else 0,
     )
 
 
@@ -226,13 +225,16 @@ TABLES = [
         run=_directly,
         sample=(1, 28, 28),
     ),
-    _table(
-        "transformer",
-        [(8, 2, 32), (8, 10, 32), (32, 5, 64), (32, 4, 128)],
-        _NO_SLOWER,
-        architecture=_transformer,
-        run=_on_tokens,
-        sample=(32,),
+    *(
+        _table(
+            name,
+            [(8, 2, 32), (8, 10, 32), (32, 2, 64), (32, 5, 64), (32, 4, 128)],
+            _NO_SLOWER,
+            architecture=functools.partial(_transformer, p=p),
+            run=_directly,
+            sample=(32, 16),
+        )
+        for name, p in (("transformer", 0.1), ("transformer-no-dropout", 0.0))
     ),
     Table(
         "any-pair",

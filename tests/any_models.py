@@ -234,6 +234,22 @@ def _with(change):
     return model
 
 
+class _Helper:
+    def __init__(self, layer):
+        self.layer, self.last = layer, 0
+
+    def __call__(self, x):
+        y = self.layer(x + self.last)
+        self.last = y.detach()
+        return y
+
+
+def _with_a_helper():
+    model = Made(lambda m, x: m.helper(x))
+    model.helper = _Helper(model.a)
+    return model
+
+
 def _around(trunk):
     return lambda: nn.Sequential(trunk, nn.Linear(4, 2))
 
@@ -297,6 +313,7 @@ ZOO = {
     "buffers": _made(_averages, buffer=torch.zeros(4), buffer_2=torch.ones(4)),
     "counter": _made(_counts, calls=0),
     "carried tensor": _made(_carries, last=None),
+    "last column": _made(lambda m, x: m.a(x).select_scatter(m.b(x)[:, 0], 1, -1), "select_scatter"),
     "own mask": _made(_builds_a_mask),
     "clamped weight": _made(_clamps_its_weight),
     "weight norm": _of(lambda: _with(parametrizations.weight_norm)),
@@ -330,9 +347,15 @@ ZOO = {
     "numpy's random": _made(lambda m, x: m.a(x) * np.random.rand(), "another generator"),
     "own generator": _made(
         lambda m, x: m.a(x) * m.generator.random(),
-        "state of its own in generator",
+        "another generator",
         generator=np.random.default_rng(0),
     ),
+    "idle generator": _made(lambda m, x: m.a(x), generator=np.random.default_rng(0)),
+    "own objects": _of(
+        lambda: Made(lambda m, x: m.a(x) * m.parts["scale"], parts={"scale": torch.randn(4)}),
+        told="state of its own in parts",
+    ),
+    "helper": _of(_with_a_helper, told="keeps tensors in helper"),
     "own seed": _made(_seeds_itself, "seeds"),
     "hook": _of(_hooked, told="has a hook"),
 }

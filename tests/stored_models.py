@@ -36,3 +36,16 @@ class WritesToItsInput(nn.Module):
     def forward(self, x):
         x += self.gate.bias.tanh()
         return self.head(x)
+
+
+class OnATrunk(nn.Module):
+    """It shares a module and a buffer with others, and has a constant and an object of its own."""
+
+    def __init__(self, trunk, columns, keeps_an_object):
+        super().__init__()
+        self.trunk, self.norm, self.head = trunk, nn.BatchNorm1d(6), nn.Linear(6, 2)
+        self.register_buffer("columns", columns)
+        self.scale, self.offsets = torch.rand(6), [torch.rand(2)] if keeps_an_object else [0.5]
+
+    def forward(self, x):
+        return self.head(self.norm(self.trunk(x[:, self.columns])) * self.scale) + self.offsets[0]

@@ -127,6 +127,10 @@ def test_opcheck():
         form = Form(name)
         with linstack.use_backend(backend):
             traced(form, backend=lambda graph, _: Recording(graph).run)(*form.inputs())
+    weight = torch.randn(2, 3, requires_grad=True)
+    entries.append(
+        (torch.ops.linstack.member_linear.default, ("cpu", torch.randn(4, 3), weight, None))
+    )
     for operator, args in entries:
         with recorder:
             if (y := operator(*args)).requires_grad:
@@ -137,7 +141,7 @@ def test_opcheck():
     checked = {operator.name() for operator, _ in entries + recorder.calls}
     # `refuse` always raises, so it has no result to check.
     assert checked == {f"linstack::{name}" for name in torch.ops.linstack if name != "refuse"}
-    assert len(checked) == 7
+    assert len(checked) == 8
 
 
 def _leaf(value):

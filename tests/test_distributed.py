@@ -14,7 +14,18 @@ from torch.testing import assert_close
 import linstack
 
 from .support import run_python
-from .two_processes import AROUND_A_WRAPPER, ENGINES, Model, ensemble, train, train_ensemble
+from .two_processes import (
+    ANY_MODELS,
+    AROUND_A_WRAPPER,
+    AROUND_ANY_MODELS,
+    ENGINES,
+    Model,
+    any_models,
+    ensemble,
+    train,
+    train_any_models,
+    train_ensemble,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -80,6 +91,12 @@ def test_the_wrappers_check_works_and_changes_nothing(found, engine):
     parameters, refusal = found[f"wrapper, {engine}"]
     assert_close(parameters, train_ensemble(ensemble()))
     assert "would mix the members" in refusal
+
+
+@pytest.mark.parametrize("engine", AROUND_ANY_MODELS)
+@pytest.mark.parametrize("kind", ANY_MODELS)
+def test_an_ensemble_of_any_models_trains_as_in_one_process(found, kind, engine):
+    assert_close(found[kind, engine], train_any_models(any_models(ANY_MODELS[kind])))
 
 
 def test_what_needs_whole_tensors_refuses(found):

@@ -95,6 +95,22 @@ def test_the_best_of_many():
 
 
 @pytest.mark.slow
+def test_redq_fits_its_critics():
+    output = run_python("examples/redq.py", "--episodes", 1, "--updates", 2)
+    assert float(re.search(r"critics (\S+)", output)[1]) < 5  # Predicting zero gives about 40.
+
+
+@pytest.mark.slow
+def test_an_ensemble_is_less_sure_of_noise():
+    output = run_python("examples/uncertainty.py", "--members", 3, "--epochs", 1)
+    digits, noise = (map(float, row) for row in re.findall(r"([\d.]+)% +(\S+) +(\S+)", output))
+    accuracy, entropy, information = digits
+    assert accuracy > 80
+    assert 0 < information < entropy
+    assert all(a > b for a, b in zip([*noise][1:], (entropy, information), strict=True))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tables", "shape"),
     [
@@ -102,7 +118,10 @@ def test_the_best_of_many():
             ["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32", marks=pytest.mark.thorough
         ),
         (["routed-skewed", "ensembles", "conv1d"], "8,2,3,16,32"),
-        (["tabm", "critics-droq", "critics-acting", "mlp-norm"], "8,3,16,32"),
+        (
+            ["tabm", "critics-droq", "critics-acting", "mlp-norm", "any-sb3", "any-pair"],
+            "8,3,16,32",
+        ),
     ],
 )
 def test_the_benchmark_reports_each_table(tmp_path, tables, shape):

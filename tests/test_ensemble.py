@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, reject
+from hypothesis import strategies as st
 from torch import distributions, nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -71,8 +73,8 @@ def _assert_members_equal(ensemble, models, members=None, **tolerance):
 @pytest.mark.parametrize("name", ZOO)
 def test_outputs_gradients_and_buffers_are_the_loops(name, members):
     case = ZOO[name]
-    given, models = case.models()
-    ensemble = Ensemble(given)
+    originals, models = case.models()
+    ensemble = Ensemble(originals)
     run = ensemble if members is None else linstack.member_view(ensemble, members)
     chosen = nn.ModuleList(models[m] for m in members or range(3))
     close = {"atol": 1e-4, "rtol": 1e-4}
@@ -377,12 +379,12 @@ def test_state_dicts_and_pickles():
 
 
 @looping
-@pytest.mark.parametrize("name", ["critic", "branch", "transformer"])
+@pytest.mark.parametrize("name", ["critic", "branch", "transformer", "cnn", "one row"])
 @pytest.mark.parametrize(
     "way", ["checkpoint", "inference", "autocast", "second order", "grad", "threads"]
 )
 def test_in_other_surroundings(name, way):
-    models = nn.ModuleList(ZOO[name].models()[0])
+    models = nn.ModuleList(ZOO[name].models()[0]).train(name != "cnn")
     ensemble, inputs = Ensemble(models), ZOO[name].inputs()
     close = {"atol": 1e-4, "rtol": 1e-3}
     expected = _loop(models, *inputs)[0]
@@ -419,6 +421,23 @@ def test_in_other_surroundings(name, way):
         y(*inputs).sin().sum().backward()
         expected.sin().sum().backward()
     _assert_members_equal(ensemble, models, **close)
+
+
+def test_autocast_makes_the_casts_that_it_makes_for_one_model():
+    def losses(m, x):
+        y = m.conv(m.a(x).T).T
+        return y, F.cross_entropy(y, torch.arange(6) % 4), F.l1_loss(y, m.b(x)), y.tanh()
+
+    models = [Made(losses, conv=nn.Conv1d(4, 4, 1)) for _ in range(2)]
+    with torch.autocast("cpu"):
+        found, expected = Ensemble(models)(X), _loop(models, X)
+    assert [y.dtype for y in found] == [
+        torch.bfloat16,
+        torch.float32,
+        torch.float32,
+        torch.bfloat16,
+    ]
+    assert_close(list(found), expected, atol=0.02, rtol=0.02)
 
 
 @looping
@@ -471,6 +490,28 @@ def test_update_bn_gives_each_member_its_statistics():
     assert ran_on_a_kernel(ensemble(X))
 
 
+@looping
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_padded_positions_get_what_each_encoder_gives_them(needs_gradients):
+    warnings.filterwarnings("ignore", ".*nested tensors")
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    models = [nn.TransformerEncoder(layer, 1).eval() for _ in range(2)]
+    inputs = X.view(2, 3, 4), None, torch.arange(3) >= torch.tensor([[3], [2]])
+    with torch.set_grad_enabled(needs_gradients):
+        assert_close([Ensemble(models)(*inputs)], _loop(models, *inputs))
+
+
+@looping
+def test_a_repeated_member_has_a_state_of_its_own():
+    originals, models = ZOO["list"].models()
+    ensemble = Ensemble(originals)
+    for x in (X, X + 1):
+        ensemble(x)
+        models[1](x)
+    twice, expected = linstack.select_members(ensemble, [1, 1]), models[1](-X)
+    assert_close(twice(-X), expected.expand(2, -1, -1))
+
+
 def test_the_attention_of_a_transformer_draws_dropout():
     model = transformer(p=0.5)
     first, second = Ensemble([copy.deepcopy(model) for _ in range(2)])(torch.ones(2, 3).long())
@@ -483,7 +524,6 @@ def _compiled(function, **options):
 
 
 @looping
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize(
     ("name", "is_whole"),
     [
@@ -497,8 +537,8 @@ def _compiled(function, **options):
 )
 def test_compiled(name, is_whole):
     warnings.filterwarnings("ignore", "There is a performance drop")
-    given, models = map(nn.ModuleList, ZOO[name].models())
-    ensemble = Ensemble(given)
+    originals, models = map(nn.ModuleList, ZOO[name].models())
+    ensemble = Ensemble(originals)
     compiled = _compiled(ensemble, fullgraph=is_whole)
     for seed, training in enumerate([True, False]):
         inputs = ZOO[name].inputs()
@@ -565,9 +605,69 @@ def test_the_critics_of_stable_baselines():
     from gymnasium.spaces import Box
     from stable_baselines3.sac.policies import SACPolicy
 
-    spaces = Box(-1, 1, (3,)), Box(-1, 1, (2,))
-    critics = [SACPolicy(*spaces, lambda _: 0.1, net_arch=[8, 8]).critic for _ in range(3)]
+    spaces = [(Box(-1, 1, (3,)), Box(-1, 1, (2,), seed=seed)) for seed in range(3)]
+    critics = [SACPolicy(*own, lambda _: 0.1, net_arch=[8, 8]).critic for own in spaces]
     ensemble, inputs = Ensemble(critics), (X[:, :3], X[:, :2])
     assert_close(list(values := ensemble(*inputs)), _loop(critics, *inputs))
     assert len(chains_behind(sum(values))) == 2
     assert_close(ensemble.map(type(critics[0]).q1_forward, *inputs), values[0])
+
+
+def _without_gradient(function):
+    def run(m, a, b):
+        with torch.no_grad():
+            return function(m, a, b)
+
+    return run
+
+
+# Each takes the model and two earlier values. The kernels take most, and the rest end a run.
+OPERATIONS = [
+    *[lambda m, a, b: m.a(a), lambda m, a, b: m.b(a), lambda m, a, b: m.shared(a)] * 2,
+    lambda m, a, b: F.linear(a, m.b.weight),
+    lambda m, a, b: m.norm(a),
+    lambda m, a, b: F.layer_norm(a, (4,), eps=0.1),
+    lambda m, a, b: F.relu(a),
+    lambda m, a, b: F.leaky_relu(a, 0.3, inplace=True),
+    lambda m, a, b: F.silu(a, inplace=True),
+    lambda m, a, b: F.elu(a, 0.5),
+    lambda m, a, b: F.gelu(a, approximate="tanh"),
+    lambda m, a, b: a.relu_(),
+    lambda m, a, b: torch.tanh(a),
+    lambda m, a, b: F.dropout(a, 0.5, training=False),
+    lambda m, a, b: a + b,
+    lambda m, a, b: a.add_(b.detach().clone()),
+    lambda m, a, b: a.view(-1).view(a.shape),
+    lambda m, a, b: a.detach(),
+    _without_gradient(lambda m, a, b: m.a(a)),
+    _without_gradient(lambda m, a, b: F.mish(a)),
+]
+_INSTRUCTIONS = st.tuples(st.sampled_from(OPERATIONS), *[st.integers(0, 5)] * 2, st.booleans())
+
+
+def _run_program(m, x, program):
+    values = [x * 1]
+    for operation, first, second, forgets in program:
+        first = -1 if first > 2 else first % len(values)
+        values.append(operation(m, values[first], values[second % len(values)]))
+        if forgets:
+            del values[-2]
+    return values
+
+
+@looping
+@given(st.lists(_INSTRUCTIONS, min_size=1, max_size=9))
+def test_drawn_programs_that_reuse_forget_and_overwrite_their_values(program):
+    torch.manual_seed(0)
+    shared = nn.Linear(4, 4).requires_grad_(False)
+    models = nn.ModuleList(
+        Made(lambda m, x: _run_program(m, x, program), shared=shared, norm=nn.LayerNorm(4, 0.1))
+        for _ in range(2)
+    )
+    ensemble = Ensemble(models)
+    try:
+        expected = _step(lambda x: _loop(models, x), (), [X], 0)
+    except RuntimeError:
+        reject()  # The program overwrites what its own backward pass needs.
+    assert_close(_step(ensemble, (), [X], 0), expected, atol=1e-4, rtol=1e-4)
+    _assert_members_equal(ensemble, models, atol=1e-4, rtol=1e-4)

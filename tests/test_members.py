@@ -160,6 +160,16 @@ def test_a_view_reaches_the_kernels_and_compiles(kind, model):
     assert_close(inside(X), _outputs(model, X)[[0, 2]])
 
 
+@pytest.mark.parametrize("members", [[2], [3, 0, 1]], ids=str)
+def test_tools_that_exchange_the_tensors_of_a_view_leave_it_whole(kind, model, members):
+    view, x = member_view(model, members), X[:, None] if kind == "stacked" else X
+    expected, copies = view(x), {name: p.clone() for name, p in view.named_parameters()}
+    assert_close(torch.func.functional_call(view, copies, x), expected)
+    assert_close(torch.export.export(view, (x,)).module()(x), expected)
+    view.load_state_dict(view.state_dict())
+    assert_close(view(x), expected)
+
+
 class _HandsDown(nn.Module):
     def __init__(self):
         super().__init__()
@@ -170,6 +180,11 @@ class _HandsDown(nn.Module):
         subset = {} if stack_subset is None else {"stack_subset": stack_subset}
         x = torch.cat([observation, action], -1)
         return self.last(x + self.norm(self.first(x, **subset), **subset).relu(), **subset)
+
+
+class _CallsItMembers(_HandsDown):
+    def forward(self, observation, action, members=None):
+        return super().forward(observation, action, stack_subset=members)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +200,8 @@ def test_a_forward_may_hand_a_stack_subset_to_its_layers(subset):
     expected = model(*inputs)[torch.arange(3)[:, None], index]
     assert_close(model(*inputs, stack_subset=subset), expected)
     assert_close(model(*inputs, subset), expected)
+    model.__class__ = _CallsItMembers
+    assert_close(model(*inputs, members=subset), expected)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])

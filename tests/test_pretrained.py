@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import linstack
 
-from .support import run_python
+from .support import ROOT, run_python
 
 TEXT = {
     "input_ids": torch.tensor([[5, 6, 7], [8, 9, 0]]),
@@ -140,6 +140,15 @@ def test_an_ensemble_of_whole_models_is_vectorised(name):
     (output.logits.sin().sum() + logits.sin().sum()).backward()
     for stacked, own in zip(ensemble.parameters(), models[1].parameters(), strict=True):
         assert_close(stacked.grad[1], own.grad, atol=1e-3, rtol=1e-3)
+
+
+def test_a_stored_conv1d_with_members():
+    stored = torch.load(
+        ROOT / "tests" / "stored" / "transformers" / "conv1d-0.1.pt", weights_only=False
+    )
+    plain = linstack.unstack(stored["module"])[0]
+    for model in (stored["module"], linstack.load_ensemble(plain, stored["state_dict"])):
+        assert_close(model(stored["x"]), stored["y"])
 
 
 def test_the_example():

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import linstack
 
-from .stored_models import NormalisedCritic
+from .stored_models import Masked, NormalisedCritic
 from .support import ROOT, chains_behind
 
 FILES = sorted((ROOT / "tests" / "stored").glob("*.pt"))
@@ -28,6 +28,7 @@ def _entries(path):
     return stored if isinstance(stored, list) else [stored]
 
 
+@pytest.mark.filterwarnings("ignore:.*member by member")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_modules_and_state_dicts(path):
     for stored in _entries(path):
@@ -53,6 +54,30 @@ def test_a_stack_with_tensors_of_its_own(are_fitted):
         for whole in (model, stored["module"]):
             members = [member(x[:, 0]) for member in linstack.unstack(whole)]
             assert_close(torch.stack(members, 1), stored["y"])
+
+
+@pytest.mark.filterwarnings("ignore:.*member by member")
+def test_ensembles_of_any_model_and_converted_attention_come_apart():
+    *ensembles, converted = _entries(ROOT / "tests" / "stored" / "any-model-0.1.pt")
+    for stored in ensembles:
+        members = linstack.unstack(stored["module"])
+        assert members[0].trunk is members[1].trunk
+        assert_close(torch.stack([member(stored["x"]) for member in members]), stored["y"])
+        fresh = linstack.Ensemble(members)
+        fresh.load_state_dict(stored["state_dict"])
+        assert_close(fresh(stored["x"]), stored["y"])
+    plain = linstack.unstack(converted["module"])[0]
+    assert plain.use_nested_tensor
+    assert_close(
+        linstack.load_ensemble(plain, converted["state_dict"])(converted["x"]), converted["y"]
+    )
+
+
+def test_the_state_dict_of_a_view_loads_into_a_view():
+    (stored,) = _entries(ROOT / "tests" / "stored" / "views" / "state-dict-0.1.pt")
+    model = linstack.stack([Masked() for _ in range(3)], example_inputs=stored["x"][:, 0]).eval()
+    linstack.member_view(model, 1).load_state_dict(stored["state_dict"])
+    assert_close(model(stored["x"]), stored["y"])
 
 
 def test_fused_models_keep_their_fast_dropout():

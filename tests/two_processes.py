@@ -1,6 +1,7 @@
 """What each of two processes does for tests/test_distributed.py, and one process for comparison."""
 
 import datetime
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import linstack
+from linstack._ensemble.containers import tensors_in
 
 from .support import ran_on_a_kernel
 
@@ -179,6 +181,32 @@ def train_ensemble(model, rows=slice(None)):
     return _values(model.parameters())
 
 
+def any_models(build):
+    torch.manual_seed(0)
+    return linstack.Ensemble([build() for _ in range(3)])
+
+
+ANY_MODELS = {
+    "vectorised": lambda: nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)),
+    "in turn": lambda: nn.LSTM(4, 2),
+}
+AROUND_ANY_MODELS = ["DDP", "DDP compiled", "FSDP2"]
+
+
+def train_any_models(model, rows=slice(None)):
+    """With a rate and a clipping norm for each member."""
+    x = torch.randn(ROWS, 1, 4, generator=torch.Generator().manual_seed(1))[rows].transpose(0, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with linstack.scale_lr(model, optimizer, [1, 0.5, 2]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LSTM.* member by member")
+        for _ in range(2):
+            optimizer.zero_grad()
+            tensors_in(model(x))[0].square().mean().backward()
+            linstack.clip_grad_norm_(model, [1e-3, 9, 1e-2])
+            optimizer.step()
+    return _values(model.parameters())
+
+
 def _started_on_the_meta_device():
     with torch.device("meta"):
         model = Model()
@@ -204,6 +232,8 @@ def main(rank, folder):
     for name, engine in AROUND_A_WRAPPER.items():
         refusal = _refusal(lambda engine=engine: engine(ensemble(_Siamese))(torch.randn(6, 4)))
         found[f"wrapper, {name}"] = train_ensemble(engine(ensemble()), rows), refusal
+    for (kind, build), name in itertools.product(ANY_MODELS.items(), AROUND_ANY_MODELS):
+        found[kind, name] = train_any_models(ENGINES[name](any_models(build)), rows)
     found["refusals"], found["meta"] = _refusals(), _started_on_the_meta_device()
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()

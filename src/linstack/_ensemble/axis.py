@@ -14,6 +14,8 @@ from .shards import check_not_flattened
 PLAIN_SHAPES = "_linstack_plain_shapes"
 # `member_view` leaves this attribute on each module with members.
 IS_A_VIEW = "_linstack_is_a_view"
+# In a view, the name of each tensor with members begins with this.
+WHOLE = "whole_"
 
 
 def outer_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -37,6 +39,8 @@ def names_with_members(path: str, module: nn.Module) -> Collection[str] | None:
         raise ValueError(
             f"cannot tell the members apart in {label(path, module)}: its {name} is parametrized"
         )
+    if IS_A_VIEW in state:
+        return [name for name in own_tensors(module) if name.startswith(WHOLE)]
     return [name for name in own_tensors(module) if name in state.get(PLAIN_SHAPES, [name])]
 
 

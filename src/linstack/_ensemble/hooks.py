@@ -41,9 +41,9 @@ def _fed(
     model: nn.Module, args: Args, kwargs: Kwargs, feed: Callable[[Tensor, int], Tensor]
 ) -> Arguments:
     """A call with a `stack_subset` runs only as many stacks as that names for each row."""
-    code = getattr(type(model).forward, "__code__", None)
-    names = code.co_varnames[1 : code.co_argcount] if code else ()
-    subset: Any = (dict(zip(names, args, strict=False)) | kwargs).get("stack_subset")
+    positional, name = _name_of_subset(type(model))
+    subset: Any = (dict(zip(positional, args, strict=False)) | kwargs).get(name)
+    subset = None if isinstance(subset, Tensor) and subset.is_floating_point() else subset
     count = _count(model)
     if isinstance(subset, Tensor) and subset.dtype not in (torch.bool, torch.uint8):
         count = subset.shape[-1] if subset.dim() else 1
@@ -51,6 +51,23 @@ def _fed(
         shape = positions("stack_subset", subset, count, torch.device("cpu")).shape
         count = shape[-1] if shape else 1
     return map_tensors(lambda x: x if x is subset else feed(x, count), (args, kwargs))
+
+
+def _name_of_subset(cls: Any) -> tuple[tuple[str, ...], str]:
+    """The names of the positional arguments of `forward`, and of the one that is a `stack_subset`.
+
+    A `forward` that passes that keyword on may call it anything, if it has no other optional one.
+    """
+    code = getattr(cls.forward, "__code__", None)
+    if code is None:
+        return (), "stack_subset"
+    positional = code.co_varnames[1 : code.co_argcount]
+    defaults = dict(zip(positional[::-1], (cls.forward.__defaults__ or ())[::-1], strict=False))
+    defaults |= cls.forward.__kwdefaults__ or {}
+    optional = [name for name, default in defaults.items() if default is None]
+    words = [w for each in code.co_consts for w in (each if type(each) is tuple else (each,))]
+    is_renamed = "stack_subset" in words and len(optional) == 1
+    return positional, optional[0] if is_renamed else "stack_subset"
 
 
 def _count(model: nn.Module) -> int:

@@ -9,11 +9,20 @@ import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from .._arguments.indices import IndexLike
-from .._torch.modules import replace_tensor_tables, replicas_of, tables, tables_of_calls
-from .axis import IS_A_VIEW, count_members, names_with_members, outer_modules
+from .._torch.batching import version
+from .._torch.calls import never_compiled
+from .._torch.modules import (
+    add_loading_hook,
+    replace_tensor_tables,
+    replicas_of,
+    tables,
+    tables_of_calls,
+)
+from .axis import IS_A_VIEW, WHOLE, count_members, names_with_members, outer_modules
 from .copies import Model, copy_of_part
 from .foreign import check_no_foreign_members
 from .mapped.module import Ensemble
@@ -24,6 +33,7 @@ from .shards import check_not_sharded
 from .watch import Watch, containers_among, state_in
 
 
+@never_compiled
 def member_view(model: Model, member: IndexLike) -> Model:
     """Some members of an ensemble, as a smaller ensemble that has the very same parameters.
 
@@ -40,6 +50,8 @@ def member_view(model: Model, member: IndexLike) -> Model:
         >>> layer.bias.grad[:, 0]
         tensor([16.,  0., 16.])
     """
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(member_view)(model, member)
     outline = _OUTLINES.get(model) if isinstance(model, nn.Module) else None
     if outline is None or outline.watch.has_changed():
         outline = _outline_of(model)
@@ -95,29 +107,42 @@ def _outline_of(model: nn.Module) -> _Outline:
 
 def _show_only(replica: nn.Module, names: Collection[str], pick: Pick) -> None:
     parameters, buffers, state = tables(replica)
-    picked_buffers = _PickedBuffers(buffers, names, pick)
-    replace_tensor_tables(replica, _Picked(parameters, names, pick), picked_buffers)
+    has_buffers = not buffers.keys().isdisjoint(names)
+    buffers = _PickedBuffers.of(buffers, names, pick) if has_buffers else buffers
+    replace_tensor_tables(replica, _Picked.of(parameters, names, pick), buffers)
     state[IS_A_VIEW] = True
-    if not pick.is_adjacent and not buffers.keys().isdisjoint(names):
+    add_loading_hook(replica, functools.partial(_rename_old_keys, names))
+    if has_buffers and not pick.is_adjacent:
         state["forward"] = functools.partial(_forward_on_copied_buffers, replica)
 
 
 class _Picked(dict[str, Any]):
-    """A module's table of tensors. A lookup gives the picked rows, and a listing the whole."""
+    """A module's table of tensors, in which `weight` gives the picked rows of `whole_weight`.
 
-    def __init__(self, tensors: dict[str, Any], names: Collection[str], pick: Pick) -> None:
-        super().__init__(tensors)
-        self.names, self.pick = names, pick
+    It lists only the latter, so that what saves, moves or exchanges tensors finds the whole ones.
+    """
 
-    def __getitem__(self, name: str) -> Tensor | None:
-        tensor = super().__getitem__(name)
-        return self.rows(name, tensor) if name in self.names else tensor
+    pick: Pick
 
-    def rows(self, name: str, tensor: Tensor) -> Tensor:
-        return self.pick.rows(tensor)
+    @classmethod
+    def of(cls, tensors: dict[str, Any], names: Collection[str], pick: Pick) -> "_Picked":
+        table = cls({WHOLE * (name in names) + name: t for name, t in tensors.items()})
+        table.pick = pick
+        return table
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(name) or super().__contains__(WHOLE + name)
+
+    def __getitem__(self, name: str) -> Any:
+        if super().__contains__(name):
+            return super().__getitem__(name)
+        return self.rows(WHOLE + name)
+
+    def rows(self, key: str) -> Tensor:
+        return self.pick.rows(self[key])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Picked":
-        return type(self)(copy.deepcopy({**self}, memo), self.names, self.pick)
+        return self.of(copy.deepcopy({**self}, memo), (), self.pick)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RuntimeError(
@@ -128,17 +153,27 @@ class _Picked(dict[str, Any]):
 class _PickedBuffers(_Picked):
     in_use: dict[str, Tensor] | None = None
 
-    def rows(self, name: str, tensor: Tensor) -> Tensor:
-        return self.pick.buffer_rows(tensor) if self.in_use is None else self.in_use[name]
+    def rows(self, key: str) -> Tensor:
+        return self.pick.buffer_rows(self[key]) if self.in_use is None else self.in_use[key]
 
 
 def _forward_on_copied_buffers(replica: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Rows that are not adjacent are copies, from which running statistics must be put back."""
     buffers: Any = tables(replica)[1]
-    buffers.in_use = {name: buffers[name] for name in buffers if name in buffers.names}
+    buffers.in_use = {key: buffers.rows(key) for key in buffers if key.startswith(WHOLE)}
     try:
         return type(replica).forward(replica, *args, **kwargs)
     finally:
-        for name, rows in buffers.in_use.items():
-            buffers.pick.write_back(buffers.get(name), rows)
+        for key, rows in buffers.in_use.items():
+            if replica.training or version(rows):  # Batch norm writes without counting a version.
+                buffers.pick.write_back(buffers[key], rows)
         buffers.in_use = None
+
+
+def _rename_old_keys(
+    names: Collection[str], state_dict: dict[str, Any], prefix: str, *_: object
+) -> None:
+    """The views of earlier releases were parametrized, and their `state_dict` shows it."""
+    for name in names:
+        if (old := f"{prefix}parametrizations.{name}.original") in state_dict:
+            state_dict[prefix + WHOLE + name] = state_dict.pop(old)

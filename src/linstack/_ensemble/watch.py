@@ -47,7 +47,8 @@ class DeepWatch(Watch):
 
     def __init__(self, objects: list[Any]) -> None:
         super().__init__(containers_among(objects))
-        self._objects, self._values = objects, list(map(value_of, objects))
+        self._objects = [each for each in objects if value_of(each) is not None]
+        self._values = list(map(value_of, self._objects))
 
     def has_changed(self) -> bool:
         return super().has_changed() or self._values != list(map(value_of, self._objects))
@@ -119,4 +120,6 @@ def value_of(thing: Any) -> object:
         return version(thing)
     if is_a(thing, torch.Generator):
         return thing.get_state().tolist()
-    return pickle.dumps(thing) if is_generator(thing) or is_array(thing) else None
+    if is_array(thing):
+        return thing.shape, thing.dtype, thing.tobytes()
+    return pickle.dumps(thing) if is_generator(thing) else None

@@ -142,6 +142,12 @@ def replace_tensor_tables(module: nn.Module, parameters: Any, buffers: Any) -> N
     module.__dict__.update(_parameters=parameters, _buffers=buffers)
 
 
+def add_loading_hook(replica: nn.Module, hook: Callable[..., None]) -> None:
+    """It runs before `load_state_dict`, and the module that was copied does not get it."""
+    state = replica.__dict__
+    state["_load_state_dict_pre_hooks"] = {_MARKER_KEY: hook, **state["_load_state_dict_pre_hooks"]}
+
+
 def set_has_one_input_weight(attention: nn.MultiheadAttention, has_one: bool) -> None:
     attention._qkv_same_embed_dim = has_one
 

@@ -50,6 +50,8 @@ def _exists(name: str) -> bool:
 
 
 MISSING = ", ".join(f"torch.{name}" for name in PRIVATE_NAMES if not _exists(name))
+# `nn.TransformerEncoder` calls this before it leaves out the padded positions.
+check_padding = getattr(torch, "_nested_tensor_from_mask_left_aligned", None)
 # `torch.distributions` draws with these two. We only compare with them, so None does no harm.
 sample_gamma = getattr(torch, "_standard_gamma", None)
 sample_dirichlet = getattr(torch, "_sample_dirichlet", None)

@@ -36,7 +36,8 @@ def check_equal(what: str, facts: Sequence[object]) -> None:
 class Comparison:
     """Each method takes what the models hold in one place. It may raise a `Difference`."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignores_generators: bool = False) -> None:
+        self._ignores_generators = ignores_generators
         self.shared: dict[int, Any] = {}
         self._places: dict[tuple[int, int], str] = {}
         self._verdicts: dict[int, bool] = {}
@@ -78,7 +79,7 @@ class Comparison:
         if is_array(first):
             return all(value_of(array) == value_of(first) for array in values)
         if is_generator(first):
-            return False
+            return self._ignores_generators
         if is_a(first, types.FunctionType):
             check_equal(what + where, [function.__code__ for function in values])
         if is_a(first, dict):
@@ -117,8 +118,8 @@ def _is_equal_constant(a: Tensor, b: Tensor) -> bool:
     return is_comparable and not (b.requires_grad or a.is_meta) and torch.equal(a, b)
 
 
-def are_alike(values: Sequence[object]) -> bool:
+def are_alike(values: Sequence[object], ignores_generators: bool = False) -> bool:
     try:
-        return Comparison().have_equal_state("", values)
+        return Comparison(ignores_generators).have_equal_state("", values)
     except Difference:
         return False

@@ -49,8 +49,8 @@ def traced(stacked: nn.Module, names: Sequence[str], request: Request) -> Any:
         return tensors_in(outputs[0])
 
     tensors = {f"model.{name}": _tensor_named(stacked, name) for name in names}
-    # Under vmap no tensor seems to need a gradient, so in eval mode these would take a path that has
-    # none. Training mode without dropout computes the same. Dynamo only traces these assignments.
+    # Under vmap no tensor seems to need a gradient, so in eval mode these would take a path without
+    # one. Training mode with no dropout computes the same. Dynamo only traces these assignments.
     kinds = nn.MultiheadAttention, nn.TransformerEncoderLayer
     idle: list[Any] = [m for m in stacked.modules() if isinstance(m, kinds) and not m.training]
     rates = [(m, m.dropout) for m in idle if isinstance(m, nn.MultiheadAttention)]

@@ -26,7 +26,7 @@ def run_in_turn(survey: Survey, request: Request, pick: Pick | None) -> object:
     for position, member in enumerate(range(len(own)) if pick is None else pick.members):
         rows = {key: own_rows[member] for key, own_rows in all_rows.items()}
         before = {} if is_traced else {key: _identity(row) for key, row in rows.items()}
-        replica = Replica(survey, tensors, rows, survey.links | survey.objects, own[member])
+        replica = Replica(survey, tensors, rows, survey.state_of(member))
         outputs.append(request.with_rows([t[position] for t in mapped])(replica.model))
         forget_cached_parametrizations()
         changes[member] = {}

@@ -8,15 +8,21 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..._torch.batching import Level, saved_tensors_hooks
+from ..._torch.calls import any_autocast_enabled
+from ..._torch.names import check_padding
 from ..containers import Args, Kwargs
+from .autocast import cast_as_autocast_would
 from .deferred import READERS, DeferredRun
 from .request import Request
-from .rules import RULES, multi_head_attention, needs_its_rule
+from .rules import RULES, needs_its_rule
 from .writes import NotVectorisable, Writes
 
 _RESHAPES: dict[object, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 _RESHAPES |= {f: f for f in (Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten)}
 _RESHAPES |= {f: f for f in (Tensor.reshape_as, Tensor.contiguous)}
+# Most calls of a model only ask about a tensor.
+_QUESTIONS: set[object] = {Tensor.dim, Tensor.size, Tensor.is_floating_point}
+_QUESTIONS |= {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "is_nested")}
 
 
 class Vectorising(TorchFunctionMode):
@@ -39,6 +45,8 @@ class Vectorising(TorchFunctionMode):
             if function in READERS and (y := self._run.defer(function, args, kwargs)) is not None:
                 return y
             self._run.finish()
+            if function in _QUESTIONS:
+                return function(*args, **kwargs)
             return self._call_now(function, args, kwargs)
         except RuntimeError as error:
             self._failure = error
@@ -66,21 +74,23 @@ class Vectorising(TorchFunctionMode):
 
     def _call_now(self, function: Any, args: Any, kwargs: Kwargs) -> object:
         self.made_other_calls = True
-        self._writes.prepare(function, args, kwargs)
+        writes = self._writes.prepare(function, args, kwargs)
         result: Any = None
         if function in RULES:
             result = RULES[function](self._level, *args, **kwargs)
-            self.suits_plain_vmap &= not needs_its_rule(function, kwargs)
-            self._has_moved_channels |= function is F.conv2d and result is not None
-        elif function is F.multi_head_attention_forward:
-            with self:
-                result = multi_head_attention(*args, **kwargs)
-            if result is not None:
-                return result
+            self.suits_plain_vmap &= not needs_its_rule(function, kwargs, result)
+            self._has_moved_channels |= function in (F.conv2d, F.batch_norm) and result is not None
+        elif function is check_padding and not self._writes.needs_gradients():
+            raise NotVectorisable("nn.TransformerEncoder skips the padding when nothing trains")
         elif self._has_moved_channels and function in _RESHAPES and _is_by_shape(args, kwargs):
             result = _RESHAPES[function](*args)
             self._writes.note_reshape(args[0], result)
-        result = function(*args, **kwargs) if result is None else result
+        if result is None:
+            if any_autocast_enabled() and not writes:
+                given = args
+                args, kwargs = cast_as_autocast_would(self._level, function, args, kwargs)
+                self.suits_plain_vmap &= args is given
+            result = function(*args, **kwargs)
         self._writes.note_result(result, args, kwargs)
         return result
 

@@ -83,7 +83,9 @@ class Ensemble(HasMembers):
     def _run(self, request: Request) -> Any:
         if not is_dynamo_compiling():
             return self._run_eagerly(request)
-        is_usual = self._pick is None and not (self._runner.frozen_buffers or any(self.storage.own))
+        # Because Dynamo sees these read, it compiles again when a member gains a state of its own.
+        sum(len(own) for own in self.storage.own)
+        is_usual = self._pick is None and not self._runner.frozen_buffers
         names = while_compiling(names_to_trace, self, *request) if is_usual else None
         # Dynamo cannot resume inside `try`. So after any break, this method runs uncompiled.
         try:
@@ -140,6 +142,12 @@ class Ensemble(HasMembers):
 
     def _tensors(self) -> Iterator[tuple[Key, nn.Module, Tensor]]:
         return stacked_tensors(own_modules(self.stacked, self.storage), self.storage)
+
+    def rearrange_states(self, members: list[int]) -> None:
+        """For a copy whose tensors now have the rows of these members."""
+        storage = self.storage
+        places = {id(part): part for part in (*self.modules(), *self.parameters(), *storage.shared)}
+        storage.own[:] = [copy_of_part(storage.own[m], places, places) for m in members]
 
     def plain_member(self, member: int) -> nn.Module:
         """It holds the very parts that the members share."""

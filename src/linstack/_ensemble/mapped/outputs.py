@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..._torch.batching import Level
+from ..._torch.calls import is_watched
 from ..._torch.distributions import add_leading_dim, parameters_of
 from ..containers import map_leaves
 from ..replicas import SETTINGS, inside
@@ -60,7 +61,7 @@ def holds_only_tensors(output: object) -> bool:
 def _stacked_leaf(values: Sequence[Any]) -> object:
     first = values[0]
     if all(isinstance(value, Tensor) for value in values):
-        if len({value.shape for value in values}) > 1:
+        if not is_watched() and len({value.shape for value in values}) > 1:
             shapes = [tuple(value.shape) for value in values]
             raise ValueError(
                 f"expected an output to have one shape in all members, got {shapes}: pad it, or "

@@ -12,64 +12,60 @@ from torch import Tensor, nn
 
 from ..._torch.modules import BOOKKEEPING, replicas_of
 from ..copies import copy_of_part
-from ..replicas import inside
-from ..watch import DeepWatch, Watch, state_in
+from ..replicas import SETTINGS, inside
+from ..watch import Watch
 from .comparison import are_alike
+from .states import Copies, MemberState, tensors_inside
 from .storage import BUFFERS, CHILDREN, DELETED, PARAMETERS, Key, State, all_tables
 from .survey import Survey
 
 
 class Replica:
-    """`rows` has what stands in for each stacked tensor, by id. The `objects` are copied."""
+    """`rows` has what stands in for each stacked tensor, by id."""
 
     def __init__(
         self,
         survey: Survey,
         tensors: dict[Key, Tensor],
         rows: Mapping[int, Tensor],
-        objects: State,
-        own: State | None = None,
+        state: MemberState | None = None,
     ) -> None:
         self._survey, self._tensors, self._rows = survey, tensors, rows
         self.modules = replicas_of(survey.modules.values())
         self.model: nn.Module = self.modules.get(id(survey.stacked), survey.stacked)
         self._given: State = {key: rows[id(tensor)] for key, tensor in tensors.items()}
-        self._objects: dict[Key, DeepWatch] = {}
-        if objects or own:
-            self._copy(objects, own or {})
+        self._copies = [] if state is None else [state.copies]
+        own_links = {} if state is None else state.own_links
+        if survey.links or own_links:
+            places = self.modules | {**rows}
+            self._copies.append(Copies(survey.links, own_links, places, survey.shared))
+            self._given |= self._copies[-1].values
+        if state is not None:
+            self._given |= state.values
         by_path = {path: all_tables(self.modules[id(m)]) for path, m in survey.modules.items()}
         for (path, table, name), value in self._given.items():
             put(by_path[path][table], name, value)
         self._tables = by_path
         self._watch = Watch([table for tables in by_path.values() for table in tables])
 
-    def _copy(self, objects: State, own: State) -> None:
-        places = self.modules | {**self._rows}
-        stops = places | self._survey.shared
-        # A member may write to its own tensors, but not to those that all the members start from.
-        stand_ins = {id(t): t.clone() for t in _tensors_inside(objects, stops)}
-        stand_ins |= {id(t): t for t in _tensors_inside(own, stops)}
-        copies = copy_of_part(objects | own, stand_ins | stops, places)
-        self._given |= copies
-        ends = {id(thing) for thing in stops.values()}
-        for key, value in copies.items():
-            if key[2] not in BOOKKEEPING:
-                self._objects[key] = DeepWatch(state_in(value, ends))
-
     def changes(self) -> State:
         """The new value of each attribute that has changed. It leads to the stacked model."""
-        found = {key: self._given[key] for key, w in self._objects.items() if w.has_changed()}
+        found = {key: value for copies in self._copies for key, value in copies.changes().items()}
         if self._watch.has_changed():
             found |= self._assignments()
-        if not found:
+        objects = {
+            k: v for k, v in found.items() if not (isinstance(v, Tensor) or type(v) in SETTINGS)
+        }
+        if not objects:
             return found
         homes: dict[int, object] = {
             id(self.modules[id(m)]): m for m in self._survey.modules.values()
         }
         homes |= {id(self._rows[id(t)]): t for k, t in self._tensors.items() if k[1] == PARAMETERS}
         stops = homes | self._survey.shared
-        objects = {key: value for key, value in found.items() if not isinstance(value, Tensor)}
-        kept = {id(tensor): tensor for tensor in _tensors_inside(objects, stops)}
+        if not any(id(part) in homes for part in inside(objects, stops)):
+            return found
+        kept = {id(tensor): tensor for tensor in tensors_inside(objects, stops)}
         return found | copy_of_part(objects, kept | stops, homes)
 
     def _assignments(self) -> State:
@@ -93,10 +89,6 @@ def put(table: dict[str, Any], name: str, value: object) -> None:
         table[name] = value
 
 
-def _tensors_inside(state: State, stops: Mapping[int, object]) -> list[Tensor]:
-    return [t for t in inside(state, stops) if isinstance(t, Tensor) and id(t) not in stops]
-
-
 def keep_changes(survey: Survey, tensors: dict[Key, Tensor], changes: dict[int, State]) -> None:
     """Store what some members changed: once or stacked if that is possible, or else for each."""
     storage, updates = survey.storage, []
@@ -106,6 +98,7 @@ def keep_changes(survey: Survey, tensors: dict[Key, Tensor], changes: dict[int, 
         states = [own | changes.get(member, {}) for member, own in enumerate(storage.own)]
         values = [state[key] if key in state else usual[m] for m, state in enumerate(states)]
         updates.append((key, table, _for_all(survey, key, values)))
+    survey.forget_states(member for member, state in changes.items() if state)
     for key, table, merged in updates:
         for member, own in enumerate(storage.own):
             if merged:
@@ -113,6 +106,7 @@ def keep_changes(survey: Survey, tensors: dict[Key, Tensor], changes: dict[int, 
             elif key in changes.get(member, ()):
                 own[key] = changes[member][key]
         if merged:
+            survey.forget_states(range(len(storage.own)))
             put(table, key[2], *merged)
             storage.shared_tensors.discard((key[0], key[2]))
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..._core.selection import forced
-from ..._torch.calls import is_watched
+from ..._torch.calls import any_autocast_enabled, is_watched
 from ..containers import Args, Kwargs, map_leaves, map_tensors
 
 
@@ -38,7 +39,8 @@ class Request(NamedTuple):
         """What may send a call another way through the model."""
         code = getattr(self.function, "__code__", None) or type(self.function)
         kinds = [v if type(v) is bool else type(v) for v in (*self.args, *self.kwargs.values())]
-        return code, self.is_mapped, forced.name, is_watched(), *self.kwargs, *kinds
+        modes = forced.name, is_watched(), torch.is_grad_enabled(), any_autocast_enabled()
+        return code, self.is_mapped, modes, *self.kwargs, *kinds
 
 
 def _tensors_of(value: object) -> list[Tensor]:

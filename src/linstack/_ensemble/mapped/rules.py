@@ -4,7 +4,6 @@ A rule takes the level and the function's arguments, and returns None to leave t
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,25 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..._layers.attention import Attention
 from ..._torch.batching import Level
-from ...functional import stacked_linear
-
-
-def linear(
-    level: Level, input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
-    if not (level.holds(weight) and weight.dim() == 2 and input.dim() and input.numel()):
-        return None
-    if input.layout is not torch.strided or (bias is not None and bias.shape != weight.shape[:1]):
-        return None
-    if level.holds(input):
-        x = level.stacked(input).reshape(level.members, -1, input.shape[-1]).transpose(0, 1)
-    else:
-        x = input.reshape(-1, 1, input.shape[-1])
-    bias = bias if bias is None else level.stacked(bias)
-    y = level.outside(stacked_linear, x, level.stacked(weight), bias).transpose(0, 1)
-    return level.batched(y.contiguous().view(level.members, *input.shape[:-1], weight.shape[0]))
+from ..._torch.calls import any_autocast_enabled
+from .product_rules import dot_product_attention, linear, multi_head_attention
+from .writes import NotVectorisable
 
 
 def _embedding(level: Level, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
@@ -87,56 +71,30 @@ def _pooling(
     return _apart(level, function(_side_by_side(level, input), *args, **kwargs))
 
 
-def _dot_product_attention(
-    level: Level,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
+def _batch_norm(level: Level, input: Tensor, *statistics: Any, **options: Any) -> Tensor | None:
+    """One call of torch's kernel. vmap takes three, and fails on an input of lower precision."""
+    vectors = *statistics, options["weight"], options["bias"]
+    if (
+        input.dim() < 2
+        or not input.numel()
+        or not all(t is None or level.holds(t) for t in vectors)
+    ):
+        return None
+    mean, variance, weight, bias = (t if t is None else level.stacked(t) for t in vectors)
+    options |= {"weight": weight if weight is None else weight.flatten()}
+    options |= {"bias": bias if bias is None else bias.flatten()}
+    running: Any = (t if t is None else t.view(-1) for t in (mean, variance))
+    return _apart(level, F.batch_norm(_side_by_side(level, input), *running, **options))
+
+
+def _in_the_inputs_dtype(
+    function: Any, level: Level, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor | None:
-    """The members join the batch, because vmap has no rule for torch's fused attention."""
-    if any(t.dim() != 4 or t.shape[0] != query.shape[0] for t in (query, key, value)):
+    """Under autocast on a CPU, vmap's rule for a norm would return the dtype of its weight."""
+    if not (input.is_cpu and input.dtype in (torch.bfloat16, torch.float16)):
         return None
-    batch = query.shape[0]
-    if attn_mask is not None:
-        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())]
-        if level.holds(attn_mask) or attn_mask.shape[0] != 1:
-            attn_mask = level.stacked(attn_mask.expand(batch, -1, -1, -1)).flatten(0, 1)
-    q, k, v = (level.stacked(t).flatten(0, 1) for t in (query, key, value))
-    attend = functools.partial(F.scaled_dot_product_attention, q, k, v, attn_mask, *args, **kwargs)
-    return level.batched(level.outside(attend).unflatten(0, (level.members, batch)))
-
-
-_ATTENTION = inspect.signature(F.multi_head_attention_forward)
-
-
-def multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None] | None:
-    """A mode sees torch's function as one call. Spelled out, its parts reach the other rules."""
-    given = dict(zip(_ATTENTION.parameters, args, strict=False)) | kwargs
-    inputs = given["query"], given["key"], given["value"]
-    has_static = given["static_k"] is not None or given["static_v"] is not None
-    if has_static or {x.dim() for x in inputs} not in ({2}, {3}):
-        return None
-    if inputs[0].dim() == 2:
-        given |= {name: given[name][:, None] for name in ("query", "key", "value")}
-        if given["key_padding_mask"] is not None:
-            given["key_padding_mask"] = given["key_padding_mask"][None]
-        y, attended = multi_head_attention(**given) or ()
-        return y[:, 0], None if attended is None else attended[0]
-    weight, bias = given["in_proj_weight"], given["in_proj_bias"]
-    if given["use_separate_proj_weight"]:
-        weight = None
-    if weight is not None and inputs[0] is inputs[1] is inputs[2]:
-        projected = F.linear(inputs[0].transpose(0, 1), weight, bias).chunk(3, -1)
-    else:
-        weights = [given[f"{x}_proj_weight"] for x in "qkv"] if weight is None else weight.chunk(3)
-        biases = [None] * 3 if bias is None else bias.chunk(3)
-        projected = (*map(F.linear, (x.transpose(0, 1) for x in inputs), weights, biases),)
-    given["dropout_p"] *= given["training"]
-    y, attended = Attention(*(given[name] for name in Attention._fields))(*projected)
-    return F.linear(y.transpose(0, 1), given["out_proj_weight"], given["out_proj_bias"]), attended
+    is_mixed = any(getattr(t, "dtype", None) is torch.float32 for t in kwargs.values())
+    return function(input.float(), *args, **kwargs).to(input.dtype) if is_mixed else None
 
 
 def _requires_grad(level: Level, tensor: Tensor) -> bool:
@@ -144,19 +102,38 @@ def _requires_grad(level: Level, tensor: Tensor) -> bool:
     return level.unwrapped(tensor)[0].requires_grad
 
 
-def needs_its_rule(function: object, kwargs: Mapping[str, object]) -> bool:
+def _refused(name: str, *_: object, **__: object) -> None:
+    raise NotVectorisable(f"vmap's rule for {name} can give wrong results")
+
+
+def needs_its_rule(function: object, kwargs: Mapping[str, object], result: object) -> bool:
     """Whether compiled code, which has none of these rules, would compute something else."""
     if function is F.embedding:
         return kwargs["max_norm"] is not None or bool(kwargs["scale_grad_by_freq"])
-    return RULES[function] is _requires_grad
+    if function in _OTHER_NORMS:
+        return result is not None
+    return RULES[function] is _requires_grad or (
+        function is F.batch_norm and any_autocast_enabled()
+    )
 
 
+_OTHER_NORMS = F.layer_norm, F.group_norm, F.instance_norm
+# Torch 2.11 does not have the last.
+_WRONG_UNDER_VMAP = (
+    torch.select_scatter,
+    Tensor.select_scatter,
+    getattr(F, "linear_cross_entropy", None),
+)
 _POOLS = F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d
 RULES: dict[object, Callable[..., object]] = {
     F.linear: linear,
+    F.multi_head_attention_forward: multi_head_attention,
     F.embedding: _embedding,
     F.conv2d: _conv2d,
-    F.scaled_dot_product_attention: _dot_product_attention,
+    F.scaled_dot_product_attention: dot_product_attention,
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
+    F.batch_norm: _batch_norm,
+    **{norm: functools.partial(_in_the_inputs_dtype, norm) for norm in _OTHER_NORMS},
+    **{f: functools.partial(_refused, f.__name__) for f in _WRONG_UNDER_VMAP if f},
     **{pool: functools.partial(_pooling, pool) for pool in _POOLS},
 }

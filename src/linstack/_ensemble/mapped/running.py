@@ -58,7 +58,9 @@ class Runner(Cache):
                 return y
         form = survey.switches, request.form()
         is_first = form not in self._obstacles
-        obstacle = standing_obstacle(survey) or self._obstacles.get(form)
+        known = self._obstacles.get(form)
+        standing = None if known else standing_obstacle(survey)
+        obstacle = known or standing
         # A checkpoint around the call must not count what a failed attempt saves for backward.
         if obstacle is None and is_first and has_saved_tensors_hooks():
             obstacle = rehearse(survey, request, pick)[1]
@@ -77,7 +79,8 @@ class Runner(Cache):
                 return output
         # If this raises too, the fault is the call's, and the model's own error tells it best.
         output = run_in_turn(survey, request, pick)
-        self._note(form, None if obstacle == standing_obstacle(survey) else obstacle)
+        if standing is None:  # A hook can be removed, and a state be reset.
+            self._note(form, obstacle)
         self._tell(survey, obstacle)
         return output
 
@@ -101,9 +104,8 @@ def standing_obstacle(survey: Survey) -> str | None:
     """What keeps any call from being vectorised."""
     if MISSING:
         return f"this version of torch lacks {MISSING}"
-    if any(survey.storage.own):
-        key = next(key for own in survey.storage.own for key in own)
-        return f"each member keeps a state of its own in {survey.label(key)}"
+    if keys := survey.differing_state():
+        return f"each member keeps a state of its own in {survey.label(keys[0])}"
     return survey.obstacle
 
 

@@ -1,5 +1,7 @@
 """What a call needs to know about an ensemble's stacked model. It holds until the model changes."""
 
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 
 from ..._arguments.checks import label
@@ -7,8 +9,20 @@ from ..._layers.members import HasMembers
 from ..._torch.modules import hooks_by_table, tables, tables_of_calls
 from ..replicas import links_of, objects_of
 from ..watch import UndoableWatch, Watch, containers_among, is_array, is_generator, state_in
+from .comparison import are_alike
 from .shortcut import Shortcut
-from .storage import ATTRIBUTES, BUFFERS, Key, State, Storage, own_modules, stacked_tensors
+from .states import MemberState
+from .storage import (
+    ATTRIBUTES,
+    BUFFERS,
+    DELETED,
+    Key,
+    State,
+    Storage,
+    all_tables,
+    own_modules,
+    stacked_tensors,
+)
 
 
 class Survey:
@@ -23,20 +37,24 @@ class Survey:
 
         tensors = list(stacked_tensors(self.modules, storage))
         self._tensor_attributes = {key for key, _, _ in tensors if key[1] == ATTRIBUTES}
-        owned = {id(m) for m in self.modules.values()} | {id(t) for _, _, t in tensors}
+        owned = self._owned = {
+            id(x): x for x in (*self.modules.values(), *(t for _, _, t in tensors))
+        }
         self.links: State = {}
-        self.objects: State = {}
+        self._objects: State = {}
         for path, module in self.modules.items():
             links = links_of(module, owned, self.shared)
             self.links |= {(path, ATTRIBUTES, name): value for name, value in links.items()}
             objects = {name: v for name, v in objects_of(module) if id(v) not in self.shared}
-            self.objects |= {(path, ATTRIBUTES, name): value for name, value in objects.items()}
+            self._objects |= {
+                (path, ATTRIBUTES, n): v for n, v in objects.items() if n not in links
+            }
 
         everything = {id(module): module for module in stacked.modules()}
         common = [module for key, module in everything.items() if key not in owned]
         self.shared |= {id(module): module for module in common}
         held = [value for module in everything.values() for _, value in objects_of(module)]
-        state = state_in(held, owned | everything.keys(), self.shared)
+        state = state_in(held, owned | everything, self.shared)
         self.generators = list(filter(is_generator, state))
         self.arrays = list(filter(is_array, state))
         # One vectorised call would change these once, where the members would each do so.
@@ -48,6 +66,8 @@ class Survey:
         )
         self.is_all_torchs = not (held or self.links) and all(map(_is_torchs, everything.values()))
         self.shortcut: Shortcut | None = None
+        self._states: dict[int, MemberState] = {}
+        self._differing: list[Key] | None = None
 
     def is_current(self, stacked: nn.Module) -> bool:
         has_changed = self._settings.has_changed() or self.state.has_changed()
@@ -69,6 +89,32 @@ class Survey:
                     f"{tuple(tensor.shape)}: change the models, and make a new Ensemble of them"
                 )
         return found
+
+    def state_of(self, member: int) -> MemberState:
+        self._differing = None  # The caller may change the member's own objects.
+        if member not in self._states:
+            own = self.storage.own[member]
+            self._states[member] = MemberState(self._objects, own, self._owned, self.shared)
+        return self._states[member]
+
+    def forget_states(self, members: Iterable[int]) -> None:
+        """Call this when their own attributes are replaced."""
+        self._differing = None
+        for member in members:
+            self._states.pop(member, None)
+
+    def differing_state(self) -> list[Key]:
+        """The attributes in which members differ. A generator counts only once it is drawn from."""
+        if self._differing is None:
+            own = self.storage.own
+            differing = []
+            for key in {key: None for state in own for key in state}:
+                common = all_tables(self.modules[key[0]])[key[1]].get(key[2], DELETED)
+                values = [common, *(state[key] for state in own if key in state)]
+                if not are_alike(values, ignores_generators=True):
+                    differing.append(key)
+            self._differing = differing
+        return self._differing
 
     def label(self, key: Key) -> str:
         path, _, name = key

@@ -79,7 +79,7 @@ class Attempt:
         survey, request = self._survey, self._request
         with self._level as level:
             rows = {key: level.batched(tensor) for key, tensor in self._picked.items()}
-            self._replica = replica = Replica(survey, self._tensors, rows, survey.links)
+            self._replica = replica = Replica(survey, self._tensors, rows)
             if self._mapped:
                 request = request.with_rows(list(map(level.batched, self._mapped)))
             mode = Vectorising(level, self._writes)

@@ -44,8 +44,8 @@ class Writes:
             found.setdefault(_memory(tensor), []).append(tensor)
         return found
 
-    def prepare(self, function: Any, args: Args, kwargs: Kwargs) -> None:
-        """Call this before the function."""
+    def prepare(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
+        """Call this before the function. It returns whether that writes."""
         targets = _targets(function, args, kwargs)
         for target in () if targets is None else tensors_in(targets):
             memory = _memory(target)
@@ -54,10 +54,13 @@ class Writes:
                     "it writes to an input or a shared tensor, which each member must do in turn"
                 )
             if memory in self._copied:
-                raise NotVectorisable("it writes to the result of a convolution through a view")
+                raise NotVectorisable(
+                    "it writes to the result of a convolution or norm through a view"
+                )
             for tensor in self._lasting_in.get(memory, ()):
                 if tensor not in self.before:
                     self.before[tensor] = tensor.detach().clone()
+        return targets is not None
 
     def note_result(self, result: object, args: Args, kwargs: Kwargs) -> None:
         """Each member would have made a tensor like this, so one write serves them all."""
@@ -71,6 +74,9 @@ class Writes:
         """Where this copied, one model alone may have a view, so that a write reaches both."""
         if _memory(source) != _memory(result):
             self._copied |= {_memory(source), _memory(result)}
+
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self._lasting)
 
     def undo(self) -> None:
         for tensor, values in self.before.items():

@@ -1,0 +1,62 @@
+"""Makes the casts of autocast for a vectorised call.
+
+vmap takes a function such as `cross_entropy` apart before autocast sees it, and the loss would then
+be computed in half precision. Torch has no function that lists the casts, so we try each call once.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch.batching import Level
+from ..containers import Args, Arguments, Kwargs, map_tensors, tensors_in
+from ..state import same_random_numbers
+
+_MOST_ANSWERS = 4096
+_answers: dict[object, torch.dtype | None] = {}
+
+
+def cast_as_autocast_would(level: Level, function: Any, args: Args, kwargs: Kwargs) -> Arguments:
+    """For a function that writes to none of its arguments."""
+    floats = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
+    device = (
+        max(floats, key=Tensor.dim).device.type if floats else "meta"
+    )  # A scalar may be anywhere.
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return args, kwargs
+    named = [value for value in (*args, *kwargs.values()) if isinstance(value, (torch.dtype, str))]
+    key = (
+        function,
+        device,
+        torch.get_autocast_dtype(device),
+        *named,
+        *[(t.dtype, t.dim()) for t in floats],
+    )
+    if key not in _answers:
+        if len(_answers) > _MOST_ANSWERS:
+            _answers.clear()
+        _answers[key] = level.outside(_dtype_of_autocast, level, device, function, (args, kwargs))
+    if (dtype := _answers[key]) is None:
+        return args, kwargs
+    narrow = torch.float32, torch.bfloat16, torch.float16
+    return map_tensors(lambda t: t.to(dtype) if t.dtype in narrow else t, (args, kwargs))
+
+
+def _dtype_of_autocast(
+    level: Level, device: str, function: Any, arguments: Arguments
+) -> torch.dtype | None:
+    """That of the first member's result, if autocast changes it."""
+    args, kwargs = map_tensors(lambda t: level.stacked(t)[0].detach(), arguments)
+
+    def dtype(is_enabled: bool) -> torch.dtype | None:
+        with contextlib.suppress(Exception), torch.autocast(device, lower, is_enabled):
+            results: list[Tensor] = tensors_in(function(*args, **kwargs))
+            return next(y.dtype for y in results if y.is_floating_point())
+        return None
+
+    lower = torch.get_autocast_dtype(device)
+    with same_random_numbers(tensors_in((args, kwargs))):
+        with_autocast, without = dtype(True), dtype(False)
+    return with_autocast if with_autocast != without else None
