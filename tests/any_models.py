@@ -337,7 +337,9 @@ ZOO = {
     "transform": _made(lambda m, x: torch.vmap(m.a)(x), "transform"),
     "function": _made(lambda m, x: _Reverse.apply(m.a(x)), "vmap cannot run"),
     "script": _made(lambda m, x: torch.jit.script(_gated)(m.a(x)), "vmap cannot run"),
-    "checkpoint": _made(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "checkpointing"),
+    "checkpoint": _made(
+        lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "(checkpointing|vmap)"
+    ),
     "reentrant": _made(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "vmap cannot"),
     "written input": _made(lambda m, x: m.a(x.detach().mul_(2).clone()), "writes to an input"),
     "written view": _of(

@@ -256,6 +256,23 @@ def test_an_output_is_the_users_own():
     assert_close([ensemble.state_dict(), x], [before, X])
 
 
+_KEPT = []
+
+
+class _Keeps(nn.Linear):
+    def forward(self, x):
+        _KEPT.append(super().forward(x))
+
+
+def test_what_is_kept_outside_the_model_is_each_members_own():
+    models, kept = [_Keeps(4, 2) for _ in range(3)], []
+    with pytest.warns(UserWarning, match="outside the model"):
+        Ensemble(models)(X)
+    with pytest.warns(UserWarning, match="outside the model"):
+        Ensemble(models).map(lambda m: kept.append(nn.Linear.forward(m, X)))
+    assert_close([_KEPT, kept], [[nn.Linear.forward(model, X) for model in models]] * 2)
+
+
 def test_an_argument_that_the_model_changes_is_changed_by_each_member():
     models, log = [Made(lambda m, x, log: log.append(m.a(x))) for _ in range(3)], []
     with pytest.warns(UserWarning, match="changes one of its arguments"):

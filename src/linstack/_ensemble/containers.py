@@ -43,6 +43,13 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def tensor_leaves(value: object) -> list[Tensor]:
+    """Those that `map_tensors` reaches, in its order."""
+    leaves: list[object] = []
+    map_leaves(leaves.append, value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
 def tensors_in(value: object) -> list[Tensor]:
     """Those that `map_tensors` finds, and the parameters of a distribution."""
     if isinstance(value, Tensor):

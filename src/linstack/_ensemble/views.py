@@ -165,7 +165,8 @@ def _forward_on_copied_buffers(replica: nn.Module, *args: Any, **kwargs: Any) ->
         return type(replica).forward(replica, *args, **kwargs)
     finally:
         for key, rows in buffers.in_use.items():
-            if replica.training or version(rows):  # Batch norm writes without counting a version.
+            # Batch norm writes without counting a version, and compiled code cannot read one.
+            if replica.training or torch.compiler.is_dynamo_compiling() or version(rows):
                 buffers.pick.write_back(buffers[key], rows)
         buffers.in_use = None
 

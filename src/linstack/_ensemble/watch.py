@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch.batching import version
-from .references import Named, attributes, is_a, parts, reachable
+from .references import Named, attributes, global_data, is_a, parts, reachable
 from .state import CONTAINERS, is_the_users, items_of, refill
 
 _DEEPEST_IN_A_SHARED_OBJECT = 1
@@ -36,6 +36,11 @@ class UndoableWatch(Watch):
     def __init__(self, containers: list[Any]) -> None:
         super().__init__(containers)
         self._contents = [(container, items_of(container)) for container in containers]
+
+    def additions(self) -> list[object]:
+        """What the containers hold now, and did not before."""
+        before = set(map(id, self._items))
+        return [item for view in self._views for item in view if id(item) not in before]
 
     def undo(self) -> None:
         for container, items in self._contents if self.has_changed() else ():
@@ -101,6 +106,17 @@ def _has_attributes(value: object) -> bool:
 def containers_among(objects: Iterable[Any]) -> list[Any]:
     found = [(each, attributes(each) if _has_attributes(each) else None) for each in objects]
     return [part for pair in found for part in pair if is_a(part, CONTAINERS)]
+
+
+def containers_around(functions: Iterable[Any], classes: Iterable[Any]) -> list[Any]:
+    """The lists and the like that this code names directly, in a closure, a class or a global."""
+    classes = {cls for cls in classes if is_the_users(cls.forward)}
+    values = [value for cls in classes for value in vars(cls).values()]
+    for function in (*functions, *(cls.forward for cls in classes)):
+        if is_a(function, types.FunctionType):
+            values += [value for cell in function.__closure__ or () for _, value in parts("", cell)]
+            values += [value for _, value in global_data(function)]
+    return list({id(value): value for value in values if is_a(value, CONTAINERS)}.values())
 
 
 def is_generator(value: object) -> bool:

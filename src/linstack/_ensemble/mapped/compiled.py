@@ -18,7 +18,7 @@ from ..._op.spec import Operands, Spec
 from ..._torch import operators
 from ..._torch.calls import any_autocast_enabled, surely
 from ..._torch.tracing import UNAVAILABLE, eagerly
-from ..containers import map_tensors, tensors_in
+from ..containers import map_tensors, tensor_leaves
 from .request import Request
 from .running import rehearse, standing_obstacle
 
@@ -46,7 +46,7 @@ def traced(stacked: nn.Module, names: Sequence[str], request: Request) -> Any:
         own = request.with_rows(data)
         with _Substitutes():
             outputs.append(torch.func.functional_call(caller, rows, (own,), tie_weights=False))
-        return tensors_in(outputs[0])
+        return tensor_leaves(outputs[0])
 
     tensors = {f"model.{name}": _tensor_named(stacked, name) for name in names}
     # Under vmap no tensor seems to need a gradient, so in eval mode these would take a path without

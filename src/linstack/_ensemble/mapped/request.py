@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..._core.selection import forced
 from ..._torch.calls import any_autocast_enabled, is_watched
-from ..containers import Args, Kwargs, map_leaves, map_tensors
+from ..containers import Args, Kwargs, map_tensors, tensor_leaves
 
 
 class Request(NamedTuple):
@@ -19,7 +19,7 @@ class Request(NamedTuple):
     is_mapped: tuple[bool, ...] = ()
 
     def mapped(self) -> list[Tensor]:
-        tensors = _tensors_of(self.args) if self.is_mapped else []
+        tensors = tensor_leaves(self.args) if self.is_mapped else []
         return [tensor for tensor, flag in zip(tensors, self.is_mapped, strict=True) if flag]
 
     def __call__(self, model: nn.Module) -> object:
@@ -41,13 +41,6 @@ class Request(NamedTuple):
         kinds = [v if type(v) is bool else type(v) for v in (*self.args, *self.kwargs.values())]
         modes = forced.name, is_watched(), torch.is_grad_enabled(), any_autocast_enabled()
         return code, self.is_mapped, modes, *self.kwargs, *kinds
-
-
-def _tensors_of(value: object) -> list[Tensor]:
-    """Those that `map_tensors` reaches, in its order."""
-    leaves: list[object] = []
-    map_leaves(leaves.append, value)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def mapped_request(function: Callable[..., object], args: Args, dims: Any, members: int) -> Request:
@@ -73,7 +66,7 @@ def mapped_request(function: Callable[..., object], args: Args, dims: Any, membe
 
 def _dim_of_each_tensor(value: Any, dims: Any) -> list[int | None]:
     if dims is None or type(dims) is int:
-        count = len(_tensors_of(value))
+        count = len(tensor_leaves(value))
         if dims is not None and not count:
             raise ValueError(f"in_dims has {dims} for {value!r}, which holds no tensor")
         return [dims] * count

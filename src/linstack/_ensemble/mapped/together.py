@@ -16,6 +16,7 @@ from ..watch import (
     UndoableWatch,
     Watch,
     containers_among,
+    containers_around,
     is_generator,
     state_in,
 )
@@ -54,7 +55,7 @@ class Attempt:
         self.suits_plain_vmap = False  # Whether torch's vmap would do the same without our mode.
 
     def run(self, is_first: bool) -> object:
-        """The first call of a form also looks for random numbers that vmap does not see."""
+        """The first call of a form also looks for what would take too long to watch each time."""
         survey, request = self._survey, self._request
         values = *request.args, *request.kwargs.values()
         objects = [v for v in values if not (isinstance(v, Tensor) or type(v) in SETTINGS)]
@@ -69,7 +70,12 @@ class Attempt:
             self._undoers += generator_restorers(self._picked.values(), generators + survey.arrays)
             watches[DeepWatch(survey.arrays)] = _CHANGES_STATE
             watches[DrawWatch(generators)] = "it draws from another generator than torch's own"
+            classes = map(type, survey.stacked.modules())
+            around = UndoableWatch(containers_around([request.function], classes))
+            self._undoers.append(around.undo)
         output = self._call()
+        if is_first and any(map(self._level.holds, inside(around.additions(), survey.shared))):
+            raise NotVectorisable("it keeps a tensor in a list or a dict outside the model")
         for watch, reason in watches.items():
             if watch.has_changed():
                 raise NotVectorisable(reason)
