@@ -148,6 +148,15 @@ def _build(
     )
 
 
+class _OwnForward(nn.Module):
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
 def _pair(shape: Shape, like: dict[str, Any]) -> Case:
     """Two critics of many for one call, as REDQ takes them. Each call makes its view anew."""
     rows, members, width = shape[:3]
@@ -173,6 +182,9 @@ def _pair(shape: Shape, like: dict[str, Any]) -> Case:
     parameters = [p for model in models for p in model.parameters()]
     builders = {
         OURS: lambda: view_of(linstack.Ensemble(models), _directly),
+        f"{OURS} own forward": lambda: view_of(
+            linstack.Ensemble(map(_OwnForward, models)), _directly
+        ),
         f"{OURS} stack": lambda: view_of(linstack.stack(models), of_a_stack),
         f"{OURS} fused stack": lambda: view_of(
             linstack.accelerate(linstack.stack(models)), of_a_stack
@@ -244,7 +256,7 @@ TABLES = [
         ["loop"],
         targets=[
             Target("loop", mode, 1, ours=ours, remark=ours)
-            for ours in (OURS, f"{OURS} stack", f"{OURS} fused stack")
+            for ours in (OURS, f"{OURS} own forward", f"{OURS} stack", f"{OURS} fused stack")
             for mode in ("forward", "train")
         ],
         backends=False,

@@ -546,7 +546,7 @@ def _compiled(function, **options):
     [
         ("critic", True),
         ("tied", True),
-        ("structures", True),
+        ("structures", torch.__version__ >= "2.13"),  # Before that, Dynamo cannot copy an object.
         pytest.param("cnn", True, marks=pytest.mark.slow),
         pytest.param("transformer", True, marks=pytest.mark.slow),
         *((name, False) for name in ("buffers", "shared statistics", "lstm", "gradient hook")),

@@ -2,8 +2,8 @@
 
 import functools
 import types
-from collections.abc import Collection, Container, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from .._torch.modules import BOOKKEEPING, hooks_by_table
 from .copies import leads_to
 from .references import Named, parts, reachable
 
+_Key = TypeVar("_Key")
 # Nothing can change inside these, and they never lead to a model.
 SETTINGS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type, types.BuiltinFunctionType}
@@ -52,3 +53,14 @@ def links_of(
         if any(id(part) in owned for part in inside(value, {*owned, *shared})):
             found[name] = value
     return found
+
+
+def copied_lists(
+    links: Mapping[_Key, Any], replicas: Mapping[int, object]
+) -> dict[_Key, Any] | None:
+    """The links with replicas in them, if all are mere lists of layers. This spares a deep copy."""
+    for value in links.values():
+        if type(value) not in (list, tuple) or not all(id(item) in replicas for item in value):
+            return None
+    copies = {id(v): type(v)([replicas[id(item)] for item in v]) for v in links.values()}
+    return {key: copies[id(value)] for key, value in links.items()}

@@ -28,7 +28,7 @@ from .foreign import check_no_foreign_members
 from .mapped.module import Ensemble
 from .members import some_members
 from .picks import Pick
-from .replicas import inside, links_of, objects_of
+from .replicas import copied_lists, inside, links_of, objects_of
 from .shards import check_not_sharded
 from .watch import Watch, containers_among, state_in
 
@@ -68,8 +68,11 @@ def member_view(model: Model, member: IndexLike) -> Model:
         elif names is not None:
             _show_only(replica, names, pick)
         if links:
-            kept = {id(t): t for t in (*model.parameters(), *model.buffers())}
-            vars(replica).update(copy_of_part(links, kept | replicas, replicas))
+            copies = copied_lists(links, replicas)
+            if copies is None:
+                kept = {id(t): t for t in (*model.parameters(), *model.buffers())}
+                copies = copy_of_part(links, kept | replicas, replicas)
+            vars(replica).update(copies)
     return replicas[id(model)]
 
 

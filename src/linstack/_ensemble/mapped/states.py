@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..._torch.modules import BOOKKEEPING
 from ..copies import copy_of_part
-from ..replicas import inside
-from ..watch import DeepWatch, state_in
-from .storage import State
+from ..replicas import copied_lists, inside
+from ..watch import DeepWatch, Watch, state_in
+from .storage import Key, State
 
 
 def tensors_inside(state: State, stops: Mapping[int, object]) -> list[Tensor]:
@@ -24,6 +24,10 @@ class Copies:
     def __init__(
         self, common: State, own: State, places: Mapping[int, object], shared: Mapping[int, object]
     ) -> None:
+        self._watches: dict[Key, Watch]
+        if (lists := copied_lists(common | own, places)) is not None:
+            self.values, self._watches = lists, {key: Watch([each]) for key, each in lists.items()}
+            return
         stops = {**places, **shared}
         # A member may write to its own tensors, but not to those that all the members start from.
         stand_ins = {id(t): t.clone() for t in tensors_inside(common, stops)}

@@ -64,6 +64,8 @@ class Writes:
 
     def note_result(self, result: object, args: Args, kwargs: Kwargs) -> None:
         """Each member would have made a tensor like this, so one write serves them all."""
+        if args and result is args[0]:
+            return
         for tensor in result if isinstance(result, tuple) else (result,):
             if _is_dense(tensor) and not self._level.holds(tensor):
                 memory = _memory(tensor)
