@@ -84,6 +84,15 @@ def test_a_bad_mask_is_named(options, message):
         layer(*[torch.ones(2, 3, 4)] * 3, **options)
 
 
+def test_attention_that_cannot_be_replaced_stays_with_a_reason():
+    first, second = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2)
+    with pytest.raises(ValueError, match=r"put it in an nn\.Sequential"):
+        convert(first, 2, all_layers=True)
+    second.in_proj_weight = first.in_proj_weight
+    with pytest.raises(ValueError, match="projections are tied"):
+        convert(nn.ModuleList([first, second]), 2, all_layers=True)
+
+
 def _transformer():
     return nn.Transformer(8, 2, 1, 1, 16, 0.0, batch_first=True)
 

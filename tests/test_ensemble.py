@@ -624,7 +624,13 @@ def test_the_critics_of_stable_baselines():
 
     spaces = [(Box(-1, 1, (3,)), Box(-1, 1, (2,), seed=seed)) for seed in range(3)]
     critics = [SACPolicy(*own, lambda _: 0.1, net_arch=[8, 8]).critic for own in spaces]
-    ensemble, inputs = Ensemble(critics), (X[:, :3], X[:, :2])
+    inputs = X[:, :3], X[:, :2]
+    for critic in critics:
+        sum(critic(*inputs)).sum().backward()
+        critic.optimizer.step()
+    ensemble = Ensemble(critics)
+    assert critics[0].optimizer.state
+    assert not ensemble.stacked.optimizer.state
     assert_close(list(values := ensemble(*inputs)), _loop(critics, *inputs))
     assert len(chains_behind(sum(values))) == 2
     assert_close(ensemble.map(type(critics[0]).q1_forward, *inputs), values[0])

@@ -25,7 +25,7 @@ def outer_modules(model: nn.Module) -> dict[str, nn.Module]:
     seen: set[nn.Module] = set()
     for path, module in model.named_modules(seen):
         found[path] = module
-        if isinstance(module, HasMembers) and module.holds_whole_models:
+        if isinstance(module, HasMembers) and module._holds_whole_models:
             seen.update(module.modules())
     return found
 
@@ -56,7 +56,7 @@ def member_tensors(
             raise ValueError("expected a whole ensemble, got a member_view of one")
         yield from ((module, name, t) for name, t in own_tensors(module).items() if name in names)
         if isinstance(module, HasMembers):
-            yield from module.inner_tensors()
+            yield from module._inner_tensors()
 
 
 def member_counts(model: nn.Module, views: bool = False) -> set[int]:

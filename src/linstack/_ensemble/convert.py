@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._arguments.checks import check_count, check_module, label
 from .._layers.batch_attention import _BatchMultiheadAttention
-from .._layers.rank_one import RankOneLayer
+from .._layers.rank_one import Child, RankOneLayer
 from .._layers.scale_init import check_init
 from . import references
 from .axis import outer_modules
@@ -90,7 +90,7 @@ def convert(
 def modules_to_convert(model: nn.Module) -> Modules:
     check_module(model)
     check_not_sharded(model)
-    if kind_of(model):
+    if isinstance(model, Child):
         raise ValueError(
             f"cannot replace {label('', model)} in place: put it in an nn.Sequential, or use a "
             "from_ method such as BatchLinear.from_linear"

@@ -35,7 +35,7 @@ def warn_of_missed_weight(modules: Modules, choice: Choice, places: Places) -> N
         return
     kinds = dict.fromkeys(type(module).__name__ for module, _ in missed.most_common())
     if any(kind_of(module) and not choice.reaches(module) for module in missed):
-        cure = "Pass all_layers=True"
+        cure = "Pass all_layers=True to convert"
     else:
         cure = (
             "linstack.Ensemble gives members to any layer. If this is meant, name them in exclude"

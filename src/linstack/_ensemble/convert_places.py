@@ -146,6 +146,13 @@ def _obstacle(modules: Modules, names: list[str], places: Places) -> str | None:
         return "it has its own forward"
     if parametrize.is_parametrized(module) or call_changers(module):
         return "it has hooks, or is pruned or parametrized"
+    if not names[0]:
+        return "the model itself cannot be replaced: put it in an nn.Sequential"
+    if isinstance(module, nn.MultiheadAttention):
+        own = {p for name, p in module.named_parameters(recurse=False) if "proj" in name}
+        others = (other for other in modules.values() if other is not module)
+        if any(p in own for other in others for p in other.parameters(recurse=False)):
+            return "its projections are tied to another module's"
     for name in names:
         parent = modules[name.rpartition(".")[0]]
         if parent in places or isinstance(parent, _BatchMultiheadAttention):

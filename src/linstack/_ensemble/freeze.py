@@ -72,7 +72,7 @@ def freeze(
             continue
         keep = _KeepBuffers(module, frozen)
         if module in ensemble_of:
-            handles.append(ensemble_of[module].keep_around_calls(keep))
+            handles.append(ensemble_of[module]._keep_around_calls(keep))
         else:
             handles.append(module.register_forward_pre_hook(keep))
             # Checkpointing ends a recomputation early, by an exception.

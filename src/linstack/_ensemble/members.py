@@ -80,5 +80,5 @@ def _with_rows(model: Model, rows: list[int]) -> Model:
         if attribute := getattr(type(module), "count_attribute", None):
             setattr(module, attribute, len(rows))
         if isinstance(module, Ensemble):
-            module.rearrange_states(rows)
+            module._rearrange_states(rows)
     return result

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._torch.modules import BOOKKEEPING, hooks_by_table
 from .copies import leads_to
-from .references import Named, parts, reachable
+from .references import Named, is_a, parts, reachable
 
 _Key = TypeVar("_Key")
 # Nothing can change inside these, and they never lead to a model.
@@ -18,14 +18,16 @@ SETTINGS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type, types.BuiltinFunctionType}
     | {torch.dtype, torch.device, torch.Size}
 )
+# A model may hold these, as Stable-Baselines3's do, but they take no part in its calls.
+TRAINERS = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
 
 
 def objects_of(module: nn.Module) -> Iterator[Named]:
-    """The attributes that are neither plain settings, nor tensors, nor torch's own tables."""
+    """The attributes that are no plain settings, tensors or optimizers, nor torch's own tables."""
     state = vars(module)
     for name in state.keys() - BOOKKEEPING:
         value = state[name]
-        if type(value) in SETTINGS or isinstance(value, Tensor):
+        if type(value) in SETTINGS or is_a(value, (Tensor, *TRAINERS)):
             continue
         if type(value) is not tuple or not SETTINGS.issuperset(map(type, value)):
             yield name, value

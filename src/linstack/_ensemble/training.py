@@ -92,7 +92,7 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None
             weight = weight.T if isinstance(module, _TransposedBatchLinear) else weight
             matrices += weight.unbind() if isinstance(module, StackedLinearLayer) else [weight]
         elif isinstance(module, HasMembers):
-            for inner, key, tensor in module.inner_tensors():
+            for inner, key, tensor in module._inner_tensors():
                 matrices += tensor.unbind() if isinstance(inner, Child) and key == "weight" else ()
     if not matrices:
         raise ValueError(f"expected a stacked or rank-1 layer, got {type(layer).__name__}")

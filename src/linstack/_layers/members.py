@@ -10,14 +10,14 @@ class HasMembers(nn.Module):
     """A layer whose own parameters and buffers, not its children's, have a row for each member."""
 
     count_attribute: ClassVar[str] = "n_stacks"
-    # An `Ensemble` has the members' tensors in its children. It lists them in `inner_tensors`.
-    holds_whole_models: ClassVar[bool] = False
+    # An `Ensemble` has the members' tensors in its children. It lists them in `_inner_tensors`.
+    _holds_whole_models: ClassVar[bool] = False
 
     @property
     def member_count(self) -> int:
         return getattr(self, self.count_attribute)
 
-    def inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
+    def _inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
         """Each with its module and name."""
         return ()
 

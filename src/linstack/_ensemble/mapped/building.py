@@ -11,6 +11,7 @@ from ..._arguments.checks import label
 from ..._layers.members import like
 from ..._torch.modules import BOOKKEEPING, children_table, hooks_by_table, tables
 from ..copies import copy_of_part, copy_with
+from ..replicas import inside
 from ..shards import check_not_sharded
 from ..watch import containers_among, is_array, is_generator
 from .comparison import Comparison, check_equal
@@ -34,6 +35,9 @@ def stacked_models(models: Sequence[nn.Module]) -> tuple[nn.Module, Storage]:
 
     stacked_tensors = {id(tensors[0]): _stacked(tensors) for tensors in walk.tensors.values()}
     stacked = copy_with(models[0], shared | stacked_tensors)
+    for held in inside(stacked, shared):
+        if isinstance(held, torch.optim.Optimizer) and id(held) not in shared:
+            held.state.clear()  # It was that of model 0 alone.
     own = []
     for member, model in enumerate(models):
         homes: dict[int, object] = {

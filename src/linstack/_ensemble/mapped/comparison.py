@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..references import is_a, parts
-from ..replicas import SETTINGS
+from ..replicas import SETTINGS, TRAINERS
 from ..watch import is_array, is_generator, value_of
 
 _VALUES = (*SETTINGS, numbers.Number, enum.Enum, os.PathLike, types.CodeType, types.ModuleType)
@@ -74,6 +74,8 @@ class Comparison:
 
     def _have_equal_parts(self, what: str, values: Sequence[Any], where: str) -> bool:
         first = values[0]
+        if is_a(first, TRAINERS):
+            return True
         if is_a(first, Tensor):
             return all(_is_equal_constant(first, tensor) for tensor in values)
         if is_array(first):

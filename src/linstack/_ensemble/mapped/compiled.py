@@ -30,7 +30,7 @@ def names_to_trace(ensemble: Any, *parts: Any) -> tuple[str, ...] | None:
     """
     if any(part is UNAVAILABLE for part in (ensemble, *parts)):
         return None
-    survey = ensemble.survey()
+    survey = ensemble._survey()
     if standing_obstacle(survey) or not survey.tensors():
         return None
     attempt, obstacle = eagerly(lambda: rehearse(survey, Request(*parts), None))

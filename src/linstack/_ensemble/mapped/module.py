@@ -48,7 +48,7 @@ class Ensemble(HasMembers):
     """
 
     count_attribute = "num_members"
-    holds_whole_models = True
+    _holds_whole_models = True
     num_members: int
     stacked: nn.Module
     # Only a `member_view` has these. It takes the ensemble's mode until it is given one.
@@ -84,7 +84,7 @@ class Ensemble(HasMembers):
         if not is_dynamo_compiling():
             return self._run_eagerly(request)
         # Because Dynamo sees these read, it compiles again when a member gains a state of its own.
-        sum(len(own) for own in self.storage.own)
+        sum(len(own) for own in self._stored.own)
         is_usual = self._pick is None and not self._runner.frozen_buffers
         names = while_compiling(names_to_trace, self, *request) if is_usual else None
         # Dynamo cannot resume inside `try`. So after any break, this method runs uncompiled.
@@ -101,13 +101,13 @@ class Ensemble(HasMembers):
     def _run_eagerly(self, request: Request) -> Any:
         mode = self._mode_of_view
         with contextlib.nullcontext() if mode is None else _in_mode(self.stacked, mode):
-            return self._runner.run(self.survey(), request, self._pick)
+            return self._runner.run(self._survey(), request, self._pick)
 
-    def survey(self) -> Survey:
-        return self._runner.survey(self.stacked, self.storage)
+    def _survey(self) -> Survey:
+        return self._runner.survey(self.stacked, self._stored)
 
     @property
-    def storage(self) -> Storage:
+    def _stored(self) -> Storage:
         return Storage(*self._storage)
 
     def train(self, mode: bool = True) -> "Ensemble":
@@ -131,27 +131,27 @@ class Ensemble(HasMembers):
     def extra_repr(self) -> str:
         return f"num_members={self.num_members}"
 
-    def keep_around_calls(self, keep: _KeepBuffers) -> RemovableHandle:
+    def _keep_around_calls(self, keep: _KeepBuffers) -> RemovableHandle:
         """For `freeze`. As a hook of a module inside, it would run within vmap."""
         handle = RemovableHandle(self._runner.frozen_buffers)
         self._runner.frozen_buffers[handle.id] = keep
         return handle
 
-    def inner_tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    def _inner_tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
         return ((module, key[2], tensor) for key, module, tensor in self._tensors())
 
     def _tensors(self) -> Iterator[tuple[Key, nn.Module, Tensor]]:
-        return stacked_tensors(own_modules(self.stacked, self.storage), self.storage)
+        return stacked_tensors(own_modules(self.stacked, self._stored), self._stored)
 
-    def rearrange_states(self, members: list[int]) -> None:
+    def _rearrange_states(self, members: list[int]) -> None:
         """For a copy whose tensors now have the rows of these members."""
-        storage = self.storage
+        storage = self._stored
         places = {id(part): part for part in (*self.modules(), *self.parameters(), *storage.shared)}
         storage.own[:] = [copy_of_part(storage.own[m], places, places) for m in members]
 
     def plain_member(self, member: int) -> nn.Module:
         """It holds the very parts that the members share."""
-        storage, modules = self.storage, own_modules(self.stacked, self.storage)
+        storage, modules = self._stored, own_modules(self.stacked, self._stored)
         places: dict[int, Any] = {id(thing): thing for thing in storage.shared}
         shared = [getattr(modules[path], name) for path, name in storage.shared_tensors]
         places |= {id(tensor): tensor for tensor in shared}
@@ -166,7 +166,7 @@ class Ensemble(HasMembers):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw each member afresh, through the `reset_parameters` of its layers."""
-        modules = own_modules(self.stacked, self.storage)
+        modules = own_modules(self.stacked, self._stored)
         missed: dict[str, None] = {}
         shared = {id(t): t.clone() for t in (*self.parameters(), *self.buffers())}
         tensors = list(self._tensors())

@@ -20,6 +20,7 @@ from .survey import Survey
 from .together import Attempt
 
 _MOST_FORMS = 256
+_OWN_STATE = "each member keeps a state of its own"
 
 
 class Runner(Cache):
@@ -28,7 +29,7 @@ class Runner(Cache):
     def __init__(self) -> None:
         self._survey: Survey | None = None
         self._obstacles: dict[object, str | None] = {}
-        self._has_told = False
+        self._told: set[str] = set()
         self.frozen_buffers: OrderedDict[int, _KeepBuffers] = OrderedDict()
 
     def __deepcopy__(self, memo: object) -> "Runner":
@@ -90,8 +91,9 @@ class Runner(Cache):
         self._obstacles[form] = obstacle
 
     def _tell(self, survey: Survey, obstacle: str) -> None:
-        if not self._has_told:
-            self._has_told = True
+        # A state of each member's own is mostly the result of a cause that has been told.
+        if obstacle not in self._told and not (self._told and obstacle.startswith(_OWN_STATE)):
+            self._told.add(obstacle)
             warnings.warn(
                 f"the Ensemble of {type(survey.stacked).__name__} runs member by member, because "
                 f"{obstacle}. The results are right, but no faster than a loop. For speed, do that "
@@ -105,7 +107,7 @@ def standing_obstacle(survey: Survey) -> str | None:
     if MISSING:
         return f"this version of torch lacks {MISSING}"
     if keys := survey.differing_state():
-        return f"each member keeps a state of its own in {survey.label(keys[0])}"
+        return f"{_OWN_STATE} in {survey.label(keys[0])}"
     return survey.obstacle
 
 

@@ -126,7 +126,7 @@ def _is_torchs(module: nn.Module) -> bool:
 
 
 def _obstacle_in(named: tuple[str, nn.Module]) -> str | None:
-    if isinstance(named[1], HasMembers) and named[1].holds_whole_models:
+    if isinstance(named[1], HasMembers) and named[1]._holds_whole_models:
         return f"{label(*named)} needs a vmap of its own"
     # A hook may keep what it sees, and a batched tensor is of no use after the call.
     for table, hooks in hooks_by_table(named[1]):
