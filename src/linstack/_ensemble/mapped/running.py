@@ -91,9 +91,10 @@ class Runner(Cache):
         self._obstacles[form] = obstacle
 
     def _tell(self, survey: Survey, obstacle: str) -> None:
+        cause = obstacle.partition(": ")[0]  # Torch's message may follow, and vary for one cause.
         # A state of each member's own is mostly the result of a cause that has been told.
-        if obstacle not in self._told and not (self._told and obstacle.startswith(_OWN_STATE)):
-            self._told.add(obstacle)
+        if cause not in self._told and not (self._told and obstacle.startswith(_OWN_STATE)):
+            self._told.add(cause)
             warnings.warn(
                 f"the Ensemble of {type(survey.stacked).__name__} runs member by member, because "
                 f"{obstacle}. The results are right, but no faster than a loop. For speed, do that "

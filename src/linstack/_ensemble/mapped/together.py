@@ -1,5 +1,6 @@
 """Runs all the members in one vectorised call. If that fails, it leaves no trace."""
 
+import re
 import traceback
 from collections.abc import Callable
 
@@ -134,4 +135,5 @@ class Attempt:
         place = next((label(*owner) for owner in owners if owner), "the call")
         if ".item()" in str(error) or "data-dependent control flow" in str(error):
             return f"{place} branches on the values of a tensor, or reads them into Python"
-        return f"torch.vmap cannot run {place} ({str(error).partition('. ')[0]:.200})"
+        first_sentence = re.split(r"\.?\n|\. ", str(error), maxsplit=1)[0]
+        return f"torch.vmap cannot run {place}: {first_sentence:.200}"
