@@ -43,11 +43,15 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def tensor_leaves(value: object) -> list[Tensor]:
-    """Those that `map_tensors` reaches, in its order."""
+def leaves_of(value: object) -> list[object]:
+    """Those that `map_leaves` reaches, in its order."""
     leaves: list[object] = []
     map_leaves(leaves.append, value)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return leaves
+
+
+def tensor_leaves(value: object) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
 def tensors_in(value: object) -> list[Tensor]:

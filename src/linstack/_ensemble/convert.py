@@ -127,7 +127,7 @@ def converted(
             layer.bias = biases.setdefault(source.bias, layer.bias)
         layer.train(source.training)
 
-    holders = [value for _, value in references.reachable([("", model)])]
+    holders = references.inside(model)
     with references.replace(holders, {id(old): new for old, new in layers.items()}) as undo:
         yield layers
         undo.pop_all()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from .references import Named, is_a, parts, reachable, replace
+from .references import Named, inside, is_a, parts, reachable, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 _Part = TypeVar("_Part")
@@ -51,10 +51,7 @@ def copy_of_part(whole: _Part, replacements: dict[int, Any], owned: Container[in
     def copied(value: object) -> object:
         return copy.deepcopy(value, memo) if leads_into_the_model(value) else value
 
-    def not_replaced(path: str, value: object) -> list[Named]:
-        return [] if id(value) in memo else parts(path, value)
-
-    held: list[Any] = [value for _, value in reachable([("", whole)], not_replaced)]
+    held = inside(whole, memo)
     # `deepcopy` refuses a tensor with a history, such as a state that an earlier call has left.
     memo = {id(t): t.detach().clone() for t in held if _has_a_history(t, memo)} | memo
     for method in (value for value in held if type(value) is types.MethodType):

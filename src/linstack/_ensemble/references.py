@@ -10,7 +10,7 @@ import functools
 import gc
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -88,6 +88,15 @@ def reachable(
             seen[id(value)] = value  # keeps it alive, so that no other object gets its id
             yield path, value
             queue += parts_of(path, value)
+
+
+def inside(value: object, stops: Container[int] = ()) -> list[Any]:
+    """`value` and all that it leads to. What is among `stops` is listed, but not entered."""
+
+    def parts_of(path: str, holder: object) -> list[Named]:
+        return [] if id(holder) in stops else parts(path, holder)
+
+    return [part for _, part in reachable([("", value)], parts_of)]
 
 
 def code_within(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -1,8 +1,7 @@
 """Shallow copies of a model's modules, which can be given other tensors than the model has."""
 
-import functools
 import types
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from .._torch.modules import BOOKKEEPING, hooks_by_table
 from .copies import leads_to
-from .references import Named, is_a, parts, reachable
+from .references import Named, inside, is_a
 
 _Key = TypeVar("_Key")
 # Nothing can change inside these, and they never lead to a model.
@@ -31,16 +30,6 @@ def objects_of(module: nn.Module) -> Iterator[Named]:
             continue
         if type(value) is not tuple or not SETTINGS.issuperset(map(type, value)):
             yield name, value
-
-
-def inside(value: object, stops: Container[int]) -> list[Any]:
-    """`value` and all that it leads to. What is among `stops` is listed, but not entered."""
-    parts_of = functools.partial(_parts_unless, stops)
-    return [part for _, part in reachable([("", value)], parts_of)]
-
-
-def _parts_unless(stops: Container[int], path: str, value: object) -> list[Named]:
-    return [] if id(value) in stops else parts(path, value)
 
 
 def links_of(

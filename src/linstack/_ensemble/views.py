@@ -28,7 +28,8 @@ from .foreign import check_no_foreign_members
 from .mapped.module import Ensemble
 from .members import some_members
 from .picks import Pick
-from .replicas import copied_lists, inside, links_of, objects_of
+from .references import inside
+from .replicas import copied_lists, links_of, objects_of
 from .shards import check_not_sharded
 from .watch import Watch, containers_among, state_in
 

@@ -12,7 +12,7 @@ from .._layers.batch_linear import BatchLinear
 from .._layers.rank_one import observed
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedLayerNorm
-from .._op.chain import Kind, Layer, Members, Step, norm_layer
+from .._op.chain import GELUS, Kind, Layer, Members, Step, norm_layer
 from .._torch.modules import bare_state
 
 State: TypeAlias = dict[str, Any]
@@ -120,12 +120,11 @@ def _with_number(kind: Kind, attribute: str) -> Reader:
 
 
 def _gelu(state: State) -> Reading | None:
-    kind = _GELUS[state["approximate"]]
+    kind = GELUS[state["approximate"]]
     return (Step(kind),), _NO_TENSOR
 
 
 _PRODUCT = Step("product")
-_GELUS: dict[str, Kind] = {"none": "gelu", "tanh": "tanh gelu"}
 _seeded_dropout = _dropout_as("seeded dropout")
 for _cls, _reader in {
     nn.Linear: weight_and_bias(_PRODUCT),

@@ -31,6 +31,7 @@ Kind: TypeAlias = Literal[
 ]
 PRODUCTS = "product", "transposed product"
 DROPOUTS = "masked dropout", "seeded dropout"
+GELUS: dict[str, Kind] = {"none": "gelu", "tanh": "tanh gelu"}  # By torch's `approximate`.
 
 
 class Members(NamedTuple):

@@ -5,40 +5,34 @@ be computed in half precision. Torch has no function that lists the casts, so we
 """
 
 import contextlib
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._op import caches
 from ..._torch.batching import Level
 from ..containers import Args, Arguments, Kwargs, map_tensors, tensors_in
 from ..state import same_random_numbers
 
-_MOST_ANSWERS = 4096
-_answers: dict[object, torch.dtype | None] = {}
+# The list is empty until a call of that kind has been tried.
+_answer_for: Callable[[Hashable], list[torch.dtype | None]] = caches.bounded(lambda key: [])
 
 
 def cast_as_autocast_would(level: Level, function: Any, args: Args, kwargs: Kwargs) -> Arguments:
     """For a function that writes to none of its arguments."""
     floats = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
-    device = (
-        max(floats, key=Tensor.dim).device.type if floats else "meta"
-    )  # A scalar may be anywhere.
+    # A scalar may be on the CPU, wherever the other tensors are.
+    device = max(floats, key=Tensor.dim).device.type if floats else "meta"
     if device == "meta" or not torch.is_autocast_enabled(device):
         return args, kwargs
     named = [value for value in (*args, *kwargs.values()) if isinstance(value, (torch.dtype, str))]
-    key = (
-        function,
-        device,
-        torch.get_autocast_dtype(device),
-        *named,
-        *[(t.dtype, t.dim()) for t in floats],
-    )
-    if key not in _answers:
-        if len(_answers) > _MOST_ANSWERS:
-            _answers.clear()
-        _answers[key] = level.outside(_dtype_of_autocast, level, device, function, (args, kwargs))
-    if (dtype := _answers[key]) is None:
+    kinds = [(t.dtype, t.dim()) for t in floats]
+    answer = _answer_for((function, device, torch.get_autocast_dtype(device), *named, *kinds))
+    if not answer:
+        answer.append(level.outside(_dtype_of_autocast, level, device, function, (args, kwargs)))
+    if (dtype := answer[0]) is None:
         return args, kwargs
     narrow = torch.float32, torch.bfloat16, torch.float16
     return map_tensors(lambda t: t.to(dtype) if t.dtype in narrow else t, (args, kwargs))

@@ -11,11 +11,11 @@ from ..._arguments.checks import label
 from ..._layers.members import like
 from ..._torch.modules import BOOKKEEPING, children_table, hooks_by_table, tables
 from ..copies import copy_of_part, copy_with
-from ..replicas import inside
+from ..references import inside
 from ..shards import check_not_sharded
 from ..watch import containers_among, is_array, is_generator
 from .comparison import Comparison, check_equal
-from .storage import ATTRIBUTES, Key, Storage
+from .storage import ATTRIBUTES, Key, State, Storage
 
 
 def stacked_models(models: Sequence[nn.Module]) -> tuple[nn.Module, Storage]:
@@ -38,14 +38,14 @@ def stacked_models(models: Sequence[nn.Module]) -> tuple[nn.Module, Storage]:
     for held in inside(stacked, shared):
         if isinstance(held, torch.optim.Optimizer) and id(held) not in shared:
             held.state.clear()  # It was that of model 0 alone.
-    own = []
-    for member, model in enumerate(models):
+    own: list[State] = [{} for _ in models]
+    for member, model in enumerate(models) if walk.own_state else ():
         homes: dict[int, object] = {
             id(m): stacked.get_submodule(path) for path, m in model.named_modules()
         }
         homes |= {id(ts[member]): stacked_tensors[id(ts[0])] for ts in walk.tensors.values()}
         state = {key: values[member] for key, values in walk.own_state.items()}
-        own.append(copy_of_part(state, shared | homes, homes) if state else {})
+        own[member] = copy_of_part(state, shared | homes, homes)
     lasting = [thing for thing in shared.values() if _can_change(thing)]
     return stacked, Storage(lasting, walk.shared_tensors, own)
 

@@ -31,12 +31,12 @@ def names_to_trace(ensemble: Any, *parts: Any) -> tuple[str, ...] | None:
     if any(part is UNAVAILABLE for part in (ensemble, *parts)):
         return None
     survey = ensemble._survey()
-    if standing_obstacle(survey) or not survey.tensors():
+    if standing_obstacle(survey) or not (tensors := survey.tensors()):
         return None
     attempt, obstacle = eagerly(lambda: rehearse(survey, Request(*parts), None))
     if obstacle or not attempt.suits_plain_vmap:
         return None
-    return tuple(f"{path}.{name}" if path else name for path, _, name in survey.tensors())
+    return tuple(f"{path}.{name}" if path else name for path, _, name in tensors)
 
 
 def traced(stacked: nn.Module, names: Sequence[str], request: Request) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..._core import chains
-from ..._op.chain import Kind, Layer, Members, Step, Tensors
+from ..._op.chain import GELUS, Kind, Layer, Members, Step, Tensors
 from ..._torch.batching import Level, Placeholder
 from ..._torch.calls import any_autocast_enabled
 from ..containers import Args, Kwargs
@@ -57,7 +57,6 @@ def _activation(kind: Kind, number: float = 0.0, inplace: bool = False) -> _Read
     return (Step(kind, float(number)),), (None,), False, inplace
 
 
-_GELUS: dict[str, Kind] = {"none": "gelu", "tanh": "tanh gelu"}
 # Each reader takes the arguments that follow the input.
 READERS: dict[object, Callable[..., _Reading | None]] = {
     F.linear: _linear,
@@ -70,7 +69,7 @@ READERS: dict[object, Callable[..., _Reading | None]] = {
     F.leaky_relu: lambda negative_slope, inplace: _activation(
         "leaky relu", negative_slope, inplace
     ),
-    F.gelu: lambda approximate="none": _activation(_GELUS[approximate]),
+    F.gelu: lambda approximate="none": _activation(GELUS[approximate]),
     **dict.fromkeys([torch.relu, Tensor.relu], lambda: _activation("relu")),
     **dict.fromkeys([torch.relu_, Tensor.relu_], lambda: _activation("relu", inplace=True)),
     **dict.fromkeys([torch.tanh, Tensor.tanh], lambda: _activation("tanh")),

@@ -11,8 +11,9 @@ from torch.distributions import Distribution
 from ..._torch.batching import Level
 from ..._torch.calls import is_watched
 from ..._torch.distributions import add_leading_dim, parameters_of
-from ..containers import map_leaves
-from ..replicas import SETTINGS, inside
+from ..containers import leaves_of, map_leaves
+from ..references import inside
+from ..replicas import SETTINGS
 from .comparison import are_alike
 
 
@@ -51,11 +52,7 @@ def unbatched_outputs(level: Level, output: object, shared: Mapping[int, object]
 
 def holds_only_tensors(output: object) -> bool:
     """Plain values and containers aside."""
-    if isinstance(output, Tensor):
-        return True
-    leaves: list[object] = []
-    map_leaves(leaves.append, output)
-    return all(isinstance(leaf, Tensor) or type(leaf) in SETTINGS for leaf in leaves)
+    return all(isinstance(leaf, Tensor) or type(leaf) in SETTINGS for leaf in leaves_of(output))
 
 
 def _stacked_leaf(values: Sequence[Any]) -> object:
@@ -71,7 +68,7 @@ def _stacked_leaf(values: Sequence[Any]) -> object:
     if all(isinstance(v, Distribution) and type(v) is type(first) for v in values):
         joined = _stacked_distribution(values)
         return list(values) if joined is None else joined
-    has_tensors = any(isinstance(part, Tensor) for part in inside(first, ()))
+    has_tensors = any(isinstance(part, Tensor) for part in inside(first))
     return first if not has_tensors and are_alike(values) else list(values)
 
 
@@ -88,7 +85,7 @@ def _stacked_distribution(members: Sequence[Distribution]) -> Distribution | Non
             value = vars(joined)[name] = _stacked_leaf(values)
             if isinstance(value, list):
                 return None
-        elif any(isinstance(t, Tensor) for t in inside(part, ())) or not are_alike(values):
+        elif any(isinstance(t, Tensor) for t in inside(part)) or not are_alike(values):
             return None
     add_leading_dim(joined, len(members))
     return joined

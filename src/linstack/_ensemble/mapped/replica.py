@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ..._torch.modules import BOOKKEEPING, replicas_of
 from ..copies import copy_of_part
-from ..replicas import SETTINGS, inside
+from ..references import inside
+from ..replicas import SETTINGS
 from ..watch import Watch
 from .comparison import are_alike
 from .states import Copies, MemberState, tensors_inside
@@ -92,10 +93,10 @@ def put(table: dict[str, Any], name: str, value: object) -> None:
 def keep_changes(survey: Survey, tensors: dict[Key, Tensor], changes: dict[int, State]) -> None:
     """Store what some members changed: once or stacked if that is possible, or else for each."""
     storage, updates = survey.storage, []
+    states = [own | changes.get(member, {}) for member, own in enumerate(storage.own)]
     for key in {key: None for state in changes.values() for key in state}:
         table = all_tables(survey.modules[key[0]])[key[1]]
         usual = tensors[key] if key in tensors else [table.get(key[2], DELETED)] * len(storage.own)
-        states = [own | changes.get(member, {}) for member, own in enumerate(storage.own)]
         values = [state[key] if key in state else usual[m] for m, state in enumerate(states)]
         updates.append((key, table, _for_all(survey, key, values)))
     survey.forget_states(member for member, state in changes.items() if state)

@@ -28,16 +28,13 @@ class Shortcut(NamedTuple):
         if x is None or chains.obstacle(x) or any_global_hook():
             return None
         tensors = [key and stacked[key] for key in self.keys]
-        # Two members in falling order are a slice in reverse. It is cheaper to flip the result.
-        is_flipped = (
-            pick is not None and len(pick.members) == 2 and pick.members[0] > pick.members[1]
-        )
+        is_flipped = False
         if pick is not None:
+            members = len(pick.members)
+            # Two members in falling order are a slice in reverse. It is cheaper to flip the result.
+            is_flipped = members == 2 and pick.members[0] > pick.members[1]
             pick = Pick(pick.members[::-1]) if is_flipped else pick
-            members, tensors = (
-                len(pick.members),
-                [t if t is None else pick.rows(t) for t in tensors],
-            )
+            tensors = [t if t is None else pick.rows(t) for t in tensors]
         count, y = chains.run_first(self.layers, x.expand(members, *x.shape), tuple(tensors))
         if y is None or count < len(self.layers):
             return None

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..._torch.modules import BOOKKEEPING
 from ..copies import copy_of_part
-from ..replicas import copied_lists, inside
+from ..references import inside
+from ..replicas import copied_lists
 from ..watch import DeepWatch, Watch, state_in
 from .storage import Key, State
 

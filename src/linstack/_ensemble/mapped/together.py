@@ -9,7 +9,8 @@ from torch import Tensor
 from ..._arguments.checks import label
 from ..._torch.batching import Level
 from ..picks import Pick
-from ..replicas import SETTINGS, inside
+from ..references import inside
+from ..replicas import SETTINGS
 from ..state import generator_restorers
 from ..watch import (
     DeepWatch,
@@ -53,7 +54,8 @@ class Attempt:
         self._replica: Replica | None = None
         self._undoers: list[Callable[[], object]] = [self._writes.undo, survey.state.undo]
         self.changes: dict[int, State] = {}
-        self.suits_plain_vmap = False  # Whether torch's vmap would do the same without our mode.
+        # Whether torch's vmap would do the same without our mode. Only a first call finds out.
+        self.suits_plain_vmap = False
 
     def run(self, is_first: bool) -> object:
         """The first call of a form also looks for what would take too long to watch each time."""
@@ -74,7 +76,7 @@ class Attempt:
             classes = map(type, survey.stacked.modules())
             around = UndoableWatch(containers_around([request.function], classes))
             self._undoers.append(around.undo)
-        output = self._call()
+        output = self._call(is_first)
         if is_first and any(map(self._level.holds, inside(around.additions(), survey.shared))):
             raise NotVectorisable("it keeps a tensor in a list or a dict outside the model")
         for watch, reason in watches.items():
@@ -82,7 +84,7 @@ class Attempt:
                 raise NotVectorisable(reason)
         return output
 
-    def _call(self) -> object:
+    def _call(self, is_first: bool) -> object:
         survey, request = self._survey, self._request
         with self._level as level:
             rows = {key: level.batched(tensor) for key, tensor in self._picked.items()}
@@ -100,9 +102,8 @@ class Attempt:
                 values = (value,) * level.members
             for member, own in zip(self._members, values, strict=True):
                 self.changes.setdefault(member, {})[key] = own
-        self.suits_plain_vmap = (
-            mode.suits_plain_vmap and not self.changes and holds_only_tensors(output)
-        )
+        if is_first and mode.suits_plain_vmap and not self.changes:
+            self.suits_plain_vmap = holds_only_tensors(output)
         is_one_chain = len(mode.chains) == 1 and not mode.made_other_calls
         if is_one_chain and survey.is_all_torchs and only_input(request) is not None:
             layers, tensors = mode.chains[0]
