@@ -116,6 +116,13 @@ def test_a_whole_transformer_passes_the_check_and_unstacks(training):
     _transformer().load_state_dict(members[0].state_dict())
 
 
+def test_a_plain_layer_inside_a_stacked_one_is_converted_and_one_in_an_ensemble_is_not():
+    stacked, ensemble = linstack.StackedLinearLayer(2, 40, 40), linstack.Ensemble([nn.Linear(4, 4)])
+    stacked.gate = nn.Linear(4, 4)
+    convert(nn.Sequential(stacked, ensemble), 2)
+    assert (type(stacked.gate), type(ensemble.stacked)) == (linstack.BatchLinear, nn.Linear)
+
+
 def _convolutions():
     return nn.ModuleList([nn.Conv1d(2, 2, 1), nn.Conv2d(2, 2, 9), nn.ConvTranspose2d(2, 2, 1)])
 

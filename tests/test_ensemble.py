@@ -395,12 +395,13 @@ def test_state_dicts_and_pickles():
         Ensemble([cnn(), cnn()]).load_state_dict(ensemble.state_dict())
 
 
-@looping
 @pytest.mark.parametrize("name", ["critic", "branch", "transformer", "cnn", "one row"])
 @pytest.mark.parametrize(
     "way", ["checkpoint", "inference", "autocast", "second order", "grad", "threads"]
 )
 def test_in_other_surroundings(name, way):
+    if name == "branch":
+        warnings.filterwarnings("ignore", ".*member by member")
     models = nn.ModuleList(ZOO[name].models()[0]).train(name != "cnn")
     ensemble, inputs = Ensemble(models), ZOO[name].inputs()
     close = {"atol": 1e-4, "rtol": 1e-3}
@@ -678,7 +679,6 @@ def _run_program(m, x, program):
     return values
 
 
-@looping
 @given(st.lists(_INSTRUCTIONS, min_size=1, max_size=9))
 def test_drawn_programs_that_reuse_forget_and_overwrite_their_values(program):
     torch.manual_seed(0)

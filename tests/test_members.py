@@ -204,6 +204,28 @@ def test_a_forward_may_hand_a_stack_subset_to_its_layers(subset):
     assert_close(model(*inputs, members=subset), expected)
 
 
+class _WithAnotherOption(nn.Sequential):
+    def forward(self, x, index, scale=None):
+        return self[0](x * scale, stack_subset=index)
+
+
+class _NamesItsSubset(nn.Sequential):
+    def forward(self, x, stack_subset, scale=None):
+        return self[0](x * scale, stack_subset=stack_subset)
+
+
+@pytest.mark.filterwarnings("ignore:the forward of")
+@pytest.mark.parametrize(
+    "scale", [0.5, torch.ones(3, 1, 4, dtype=torch.bool)], ids=["number", "mask"]
+)
+@pytest.mark.parametrize(
+    ("cls", "subset"), [(_WithAnotherOption, range(5)), (_NamesItsSubset, [3, 1])]
+)
+def test_another_optional_argument_is_not_taken_for_the_subset(cls, subset, scale):
+    model = linstack.stack([cls(nn.Linear(4, 2)) for _ in range(5)])
+    assert_close(model(X[:, None], subset, scale), model[0](X[:, None] * scale)[:, subset])
+
+
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
 @pytest.mark.parametrize("build", [linstack.stack, linstack.Ensemble])
 def test_a_sweep_equals_separate_runs(build, name):
@@ -401,7 +423,9 @@ def test_what_is_shared_is_clipped_as_one_more_group():
 
 def test_param_groups(kind, model):
     names = {parameter: name for name, parameter in model.named_parameters()}
-    no_effect = pytest.warns(UserWarning, match="member_lr=0.5 has no effect.* has none")
+    no_effect = pytest.warns(
+        UserWarning, match=f"member_lr=0.5 has no effect.*{type(model).__name__} has none"
+    )
     with no_effect if kind != "rank-1" else contextlib.nullcontext():
         groups = linstack.param_groups(model, weight_decay=0.1, member_lr=0.5)
     groups = torch.optim.AdamW(groups, 0.01).param_groups

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 
 import pytest
 import torch
@@ -38,13 +39,14 @@ ARCHITECTURES = {
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("init", ["ones", 0.3])
+@pytest.mark.parametrize("all_layers", [False, True])
 @torch.no_grad()
-def test_each_member_is_a_model_of_its_own(name, init):
+def test_each_member_is_a_model_of_its_own(name, init, all_layers):
     (settings, inputs), cls = ARCHITECTURES[name], getattr(transformers, name)
     model = cls(cls.config_class(**settings)).eval()
     before = model(**inputs)
     ensemble = linstack.BatchEnsemble(
-        linstack.convert(model, 3, init=init, all_layers=True), 3
+        linstack.convert(model, 3, init=init, all_layers=all_layers), 3
     ).eval()
     output = ensemble(**inputs)
     assert type(output) is type(before)
@@ -54,10 +56,13 @@ def test_each_member_is_a_model_of_its_own(name, init):
 
 
 @pytest.mark.filterwarnings("error::UserWarning", "ignore:.*is the old bias")
+@pytest.mark.parametrize("all_layers", [False, True])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_training_step_is_the_same_with_the_check_and_hears_nothing(name):
+def test_a_training_step_is_the_same_with_the_check_and_hears_nothing(name, all_layers):
+    if not all_layers:
+        warnings.filterwarnings("ignore", "100% of the weight of GPT2")
     (settings, inputs), cls = ARCHITECTURES[name], getattr(transformers, name)
-    model = linstack.convert(cls(cls.config_class(**settings)), 2, init=0.1, all_layers=True)
+    model = linstack.convert(cls(cls.config_class(**settings)), 2, init=0.1, all_layers=all_layers)
     found = []
     for run in (linstack.BatchEnsemble(copy.deepcopy(model), 2), model):
         torch.manual_seed(1)

@@ -78,6 +78,7 @@ def test_the_state_dict_of_a_view_loads_into_a_view():
     model = linstack.stack([Masked() for _ in range(3)], example_inputs=stored["x"][:, 0]).eval()
     linstack.member_view(model, 1).load_state_dict(stored["state_dict"])
     assert_close(model(stored["x"]), stored["y"])
+    assert list(linstack.member_view(model, 1).state_dict()) == list(stored["state_dict"])
 
 
 def test_fused_models_keep_their_fast_dropout():

@@ -48,7 +48,9 @@ def warn_of_missed_weight(modules: Modules, choice: Choice, places: Places) -> N
 
 
 def _is_a_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) or nn.parameter.is_lazy(parameter):
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag, HasMembers)) or nn.parameter.is_lazy(
+        parameter
+    ):
         return False
     is_of_a_layer = kind_of(module) or type(module).__module__.startswith("torch.")
     is_a_table = "embed" in name or (not is_of_a_layer and parameter.numel() <= _LARGEST_TOKEN)

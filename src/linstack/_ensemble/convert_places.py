@@ -13,11 +13,11 @@ from .._arguments.checks import label
 from .._layers.batch_attention import _BatchMultiheadAttention
 from .._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
 from .._layers.batch_linear import BatchLinear
-from .._layers.members import HasMembers
-from .._layers.rank_one import Child
+from .._layers.rank_one import Child, RankOneLayer
 from .._layers.transposed_linear import _TransposedBatchLinear, is_transposed_linear
 from .._torch.modules import call_changers
 from .bypass import bypassed_children
+from .mapped.module import Ensemble
 
 Filter: TypeAlias = str | type | Iterable[str | type] | None
 Modules: TypeAlias = dict[str, nn.Module]
@@ -70,7 +70,8 @@ def choice_of(modules: Modules, include: Filter, exclude: Filter, all_layers: bo
     around_layers = {o for name, m in modules.items() if reach.reaches(m) for o in lineage(name)}
     included = None if include is None else _matching(modules, "include", include, around_layers)
     excluded = _matching(modules, "exclude", exclude, set(modules))
-    return Choice(included, excluded | _instances(modules, HasMembers), all_layers)
+    excluded |= _instances(modules, RankOneLayer) | _instances(modules, Ensemble)
+    return Choice(included, excluded, all_layers)
 
 
 def lineage(name: str) -> list[str]:

@@ -41,16 +41,29 @@ def _fed(
     model: nn.Module, args: Args, kwargs: Kwargs, feed: Callable[[Tensor, int], Tensor]
 ) -> Arguments:
     """A call with a `stack_subset` runs only as many stacks as that names for each row."""
-    positional, name = _name_of_subset(type(model))
-    subset: Any = (dict(zip(positional, args, strict=False)) | kwargs).get(name)
-    subset = None if isinstance(subset, Tensor) and subset.is_floating_point() else subset
-    count = _count(model)
-    if isinstance(subset, Tensor) and subset.dtype not in (torch.bool, torch.uint8):
-        count = subset.shape[-1] if subset.dim() else 1
-    elif subset is not None:
-        shape = positions("stack_subset", subset, count, torch.device("cpu")).shape
-        count = shape[-1] if shape else 1
+    count, subset = _count(model), None
+    if any(map(_may_be_an_index, (*args, *kwargs.values()))):
+        positional, name = _name_of_subset(type(model))
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        subset = given.get("stack_subset", given.get(name))
+    if _may_be_an_index(subset):
+        count = _stacks_for_each_row(subset, count)
+    else:
+        subset = None
     return map_tensors(lambda x: x if x is subset else feed(x, count), (args, kwargs))
+
+
+def _may_be_an_index(value: object) -> bool:
+    return not value.is_floating_point() if isinstance(value, Tensor) else value is not None
+
+
+def _stacks_for_each_row(subset: Any, count: int) -> int:
+    if not isinstance(subset, Tensor) or subset.dtype in (torch.bool, torch.uint8):
+        try:
+            subset = positions("stack_subset", subset, count, torch.device("cpu"))
+        except IndexError:  # It is another argument after all, or a layer will report it.
+            return count
+    return subset.shape[-1] if subset.dim() else 1
 
 
 def _name_of_subset(cls: Any) -> tuple[tuple[str, ...], str]:

@@ -16,7 +16,7 @@ from .._arguments.indices import IndexLike
 from .._torch.batching import version
 from .._torch.calls import never_compiled
 from .._torch.modules import (
-    add_loading_hook,
+    add_state_hooks,
     replace_tensor_tables,
     replicas_of,
     tables,
@@ -115,7 +115,9 @@ def _show_only(replica: nn.Module, names: Collection[str], pick: Pick) -> None:
     buffers = _PickedBuffers.of(buffers, names, pick) if has_buffers else buffers
     replace_tensor_tables(replica, _Picked.of(parameters, names, pick), buffers)
     state[IS_A_VIEW] = True
-    add_loading_hook(replica, functools.partial(_rename_old_keys, names))
+    add_state_hooks(
+        replica, functools.partial(_save_keys, names), functools.partial(_load_keys, names)
+    )
     if has_buffers and not pick.is_adjacent:
         state["forward"] = functools.partial(_forward_on_copied_buffers, replica)
 
@@ -175,10 +177,20 @@ def _forward_on_copied_buffers(replica: nn.Module, *args: Any, **kwargs: Any) ->
         buffers.in_use = None
 
 
-def _rename_old_keys(
-    names: Collection[str], state_dict: dict[str, Any], prefix: str, *_: object
+def _stored_key(prefix: str, name: str) -> str:
+    """The first views were parametrized, and a view's `state_dict` keeps their keys."""
+    return f"{prefix}parametrizations.{name}.original"
+
+
+def _save_keys(
+    names: Collection[str], _: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: object
 ) -> None:
-    """The views of earlier releases were parametrized, and their `state_dict` shows it."""
     for name in names:
-        if (old := f"{prefix}parametrizations.{name}.original") in state_dict:
-            state_dict[prefix + WHOLE + name] = state_dict.pop(old)
+        if (key := prefix + WHOLE + name) in state_dict:
+            state_dict[_stored_key(prefix, name)] = state_dict.pop(key)
+
+
+def _load_keys(names: Collection[str], state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    for name in names:
+        if (key := _stored_key(prefix, name)) in state_dict:
+            state_dict[prefix + WHOLE + name] = state_dict.pop(key)

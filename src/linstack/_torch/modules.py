@@ -142,10 +142,14 @@ def replace_tensor_tables(module: nn.Module, parameters: Any, buffers: Any) -> N
     module.__dict__.update(_parameters=parameters, _buffers=buffers)
 
 
-def add_loading_hook(replica: nn.Module, hook: Callable[..., None]) -> None:
-    """It runs before `load_state_dict`, and the module that was copied does not get it."""
+def add_state_hooks(
+    replica: nn.Module, after_saving: Callable[..., None], before_loading: Callable[..., None]
+) -> None:
+    """The module that was copied does not get them."""
     state = replica.__dict__
-    state["_load_state_dict_pre_hooks"] = {_MARKER_KEY: hook, **state["_load_state_dict_pre_hooks"]}
+    state["_state_dict_hooks"] = {_MARKER_KEY: after_saving, **state["_state_dict_hooks"]}
+    loading = state["_load_state_dict_pre_hooks"]
+    state["_load_state_dict_pre_hooks"] = {_MARKER_KEY: before_loading, **loading}
 
 
 def set_has_one_input_weight(attention: nn.MultiheadAttention, has_one: bool) -> None:
