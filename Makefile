@@ -7,12 +7,12 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 WORKERS := -n auto --maxprocesses 8 --dist loadgroup
 # These need large packages or much memory, and have targets of their own.
-TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi pretrained large)
+TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi drvi_py pytabkit pretrained large)
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
-.PHONY: setup scvi everything-installed quick test test-drvi test-pretrained test-large test-oldest \
-	sanitize sanitize-quick lint dist cross demo demo-drvi bench bench-quick bench-steps \
-	bench-any bench-models gpu gpu-counts
+.PHONY: setup scvi everything-installed quick test test-drvi test-pytabkit test-pretrained \
+	test-large test-oldest sanitize sanitize-quick lint dist cross demo demo-drvi bench \
+	bench-quick bench-steps bench-any bench-models gpu gpu-counts
 
 setup: $(VENV)/.linstack
 
@@ -33,9 +33,10 @@ $(VENV)/.linstack: $(VENV)/.tools pyproject.toml setup.py $(CSRC)
 
 # 1.5.3 declares Python 3.12 but runs on 3.11, with the dependencies of 1.4.2. Few of their modules
 # are ever imported, so compiling them all would be wasted.
+BUILT_ON_THOSE := drvi-py==0.2.8 pytabkit==1.8.0 psutil autogluon.tabular==1.6.3
 $(VENV)/.scvi: $(VENV)/.tools
 	$(PIP) --no-compile torch==$(TORCH) scvi-tools==1.4.2 scanpy
-	$(PIP) --no-deps --ignore-requires-python scvi-tools==1.5.3
+	$(PIP) --no-compile --no-deps --ignore-requires-python scvi-tools==1.5.3 $(BUILT_ON_THOSE)
 	touch $@
 
 $(VENV)/.transformers: $(VENV)/.tools
@@ -59,7 +60,10 @@ test: setup
 	$(TEST)
 
 test-drvi: scvi
-	$(PYTEST) tests/test_drvi.py
+	$(PYTEST) tests/test_drvi.py tests/test_drvi_py.py
+
+test-pytabkit: scvi
+	$(PYTEST) tests/test_pytabkit.py
 
 test-pretrained: setup $(VENV)/.transformers
 	$(PYTEST) tests/test_pretrained.py

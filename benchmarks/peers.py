@@ -1,9 +1,7 @@
 """The installed layers that linstack is compared with, by the benchmark and by the tests."""
 
-import functools
 import importlib.util
 import sys
-from pathlib import Path
 from types import ModuleType
 
 from torch import nn
@@ -21,19 +19,19 @@ def original_batch_linear() -> type[nn.Module]:
 
 
 def original_batch_layer(name: str) -> type[nn.Module]:
-    return getattr(_batch_layers(), name)
+    return getattr(module_alone("torch_uncertainty.layers.batch_ensemble"), name)
 
 
-@functools.cache
-def _batch_layers() -> ModuleType:
-    """Loaded by path: torch-uncertainty's own `__init__` needs torchvision and Lightning."""
-    package = importlib.util.find_spec("torch_uncertainty")
-    if package is None:
-        raise ModuleNotFoundError("torch-uncertainty is not installed: run `make setup`")
-    sys.modules.setdefault(package.name, importlib.util.module_from_spec(package))
-    path = Path(package.origin).parent / "layers" / "batch_ensemble.py"
-    spec = importlib.util.spec_from_file_location("torch_uncertainty.layers.batch_ensemble", path)
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module  # for pickle
-    spec.loader.exec_module(module)
-    return module
+def original_packed_layer(name: str = "PackedLinear") -> type[nn.Module]:
+    return getattr(module_alone("torch_uncertainty.layers.packed"), name)
+
+
+def module_alone(name: str) -> ModuleType:
+    """Imported without its packages' own `__init__`, which need torchvision, Lightning and more."""
+    parts = name.split(".")
+    for package in (".".join(parts[:end]) for end in range(1, len(parts))):
+        if package not in sys.modules:
+            if (spec := importlib.util.find_spec(package)) is None:
+                raise ModuleNotFoundError(f"{package} is not installed: see the Makefile")
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(name)

@@ -10,9 +10,9 @@ import torch
 from scvi.external import DRVI
 from torch.testing import assert_close
 
-from linstack import accelerate, use_backend
+from linstack import accelerate, auto_accelerate, use_backend
 
-from .support import ran_on_a_kernel, run_python
+from .support import chains_behind, ran_on_a_kernel, run_python
 from .test_gpu_counts import assert_no_more_work_than_the_peer
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!linstack)")
@@ -131,6 +131,41 @@ def test_save_and_load(trained, tmp_path):
     assert_close(loaded.module.state_dict(), faster.module.state_dict(), rtol=0, atol=0)
     assert not ran_on_a_kernel(_loss_and_gradients(loaded)[0])
     assert ran_on_a_kernel(_loss_and_gradients(accelerate(loaded))[0], folds=True)
+    with auto_accelerate():
+        again = DRVI.load(tmp_path / "model", accelerator="cpu")
+        query = DRVI.load_query_data(_cells(), again, accelerator="cpu")
+    assert_close(_loss_and_gradients(again), _loss_and_gradients(loaded), rtol=0, atol=0)
+    assert [*map(type, query.module.modules())] == [*map(type, loaded.module.modules())]
+
+
+@pytest.mark.parametrize(
+    ("options", "norms"),
+    [
+        ({"deeply_inject_covariates": False}, [2, 2]),
+        ({"deeply_inject_covariates": True}, [1, 1, 2]),
+        (
+            {"deeply_inject_covariates": True, "covariates": False, "encode_covariates": True},
+            [1] * 4,
+        ),
+        ({"residual": True}, [1] * 4),
+        ({"use_batch_norm": "encoder", "deeply_inject_covariates": False}, [1, 1, 2]),
+    ],
+    ids=str,
+)
+def test_the_trunks_are_fused_up_to_where_something_joins_them(options, norms):
+    model = _assert_same_step(**options)
+    batch = next(iter(model._make_data_loader(model.adata, batch_size=50)))
+    assert sorted(c.count("norm") for c in chains_behind(model.module(batch)[2].loss)) == norms
+
+
+def test_a_model_of_scvi_tools_without_stacks_is_not_touched_unasked():
+    cells = _cells()
+    scvi.model.SCVI.setup_anndata(cells, batch_key="batch")
+    with auto_accelerate():
+        model = scvi.model.SCVI(cells)
+    assert not any(hasattr(module, "_linstack_match") for module in model.module.modules())
+    expected = _loss_and_gradients(model)
+    assert_close(_loss_and_gradients(accelerate(model)), expected, atol=2e-4, rtol=1e-4)
 
 
 def test_a_query_model_learns_only_what_the_plain_one_learns(trained):

@@ -74,6 +74,12 @@ VERBS = REBUILDERS | {
 }
 
 
+@pytest.mark.parametrize("verb", REBUILDERS)
+def test_what_rebuilds_a_model_refuses_tabm_by_its_layers(verb):
+    with pytest.raises(ValueError, match=rf"{verb} cannot change the members of backbone"):
+        REBUILDERS[verb](_tabm("tabm"))
+
+
 def _beside_ours(module):
     return nn.Sequential(linstack.StackedLinearLayer(3, 4, 4), module)
 

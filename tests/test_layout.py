@@ -10,6 +10,7 @@ SOURCE = ROOT / "src"
 PARTS = [
     "_interop",
     "_ensemble",
+    "_known",
     "_layers",
     "functional",
     "_arguments",

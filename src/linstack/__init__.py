@@ -22,6 +22,8 @@ from ._ensemble.unstack import unstack
 from ._ensemble.views import member_view
 from ._ensemble.wrapper import BatchEnsemble, batch_ensemble
 from ._interop.accelerate import accelerate
+from ._interop.auto import auto_accelerate
+from ._interop.explain import explain
 from ._interop.subclass import _new_accelerated
 from ._layers.batch_attention import _BatchMultiheadAttention  # noqa: F401
 from ._layers.batch_conv import BatchConv1d, BatchConv2d, BatchConvTranspose2d
@@ -43,10 +45,12 @@ __all__ = [
     "StackedLinearLayer",
     "accelerate",
     "add_members",
+    "auto_accelerate",
     "backends",
     "batch_ensemble",
     "clip_grad_norm_",
     "convert",
+    "explain",
     "freeze",
     "functional",
     "init_members_",

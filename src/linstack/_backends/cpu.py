@@ -87,4 +87,6 @@ def refusal(spec: Spec, signature: Signature) -> str | None:
 
 def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
     assert isinstance(EXTENSION, Extension)
-    return KernelPlan(spec, signature, EXTENSION)
+    found = KernelPlan(spec, signature, EXTENSION)
+    found.backend = "cpu"
+    return found

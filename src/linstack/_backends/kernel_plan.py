@@ -43,6 +43,8 @@ class SpecPlan(Plan):
 class KernelPlan(SpecPlan):
     """With `in_torch`, eager calls run that under autograd, and only compiled ones the kernel."""
 
+    backend = "aten"  # Another backend writes its own name into its plans.
+
     def __init__(
         self, spec: Spec, signature: Signature, kernel: Kernel, in_torch: Product | None = None
     ) -> None:

@@ -11,8 +11,9 @@ from .._backends.gpu import health
 from .._op.chain import Layer, Tensors
 from .._torch.calls import any_autocast_enabled, mode_of, surely
 from . import compiled_chain
-from .fusing import Memo, fit, memo_under
-from .selection import forced
+from .fusing import Fit, Memo, fit, memo_under
+from .journal import journal, note
+from .selection import WATCHED, forced
 
 
 def obstacle(x: Tensor) -> str | None:
@@ -40,7 +41,7 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
     if mode != "eager":
         if mode == "plain" or not (x.dim() and surely(x.numel() > 0)):
             return len(layers), None
-        count, chain = fit(layers, x, tensors)
+        count, chain, _ = fit(layers, x, tensors)
         if chain is None:
             return count, None
         return count, compiled_chain.run(chain, x, tensors[: len(chain.steps)])
@@ -54,6 +55,8 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
         plan = memo.plan
         if plan is None:
             return memo.length, None
+        if journal.notes is not None:
+            note("cpu" if isinstance(plan, CpuChainPlan) else "triton")
         tensors = tensors[: len(plan.chain.steps)]
         if plan.has_dropout:
             tensors = plan.with_noise(x, tensors)
@@ -69,10 +72,28 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
 
 
 def _plan(memo: Memo, layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> None:
-    is_forced = forced.name == "triton"
-    on_triton = is_forced or not x.is_cpu
-    count, chain = fit(layers, x, tensors, on_triton) if x.dim() and x.numel() else (1, None)
+    count, chain, _ = _fit_here(layers, x, tensors)
     if chain is not None:
-        operands = chain, x, tensors[: len(chain.steps)]
-        memo.plan = gpu.chain_plan(*operands, is_forced) if on_triton else CpuChainPlan(*operands)
+        operands, is_forced = (chain, x, tensors[: len(chain.steps)]), forced.name == "triton"
+        memo.plan = (
+            gpu.chain_plan(*operands, is_forced) if _on_triton(x) else CpuChainPlan(*operands)
+        )
     memo.length = count
+
+
+def _on_triton(x: Tensor) -> bool:
+    return forced.name == "triton" or not x.is_cpu
+
+
+def _fit_here(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> Fit:
+    if not (x.dim() and x.numel()):
+        return Fit(1, None, "its input is empty or has no dimensions")
+    return fit(layers, x, tensors, _on_triton(x))
+
+
+def why_not_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> str:
+    """Why `run_first` has given no result."""
+    if mode_of(x, *tensors) == "plain":
+        return WATCHED
+    reason = _fit_here(layers, x, tensors).reason
+    return reason or "the fused kernels were not measured to be faster for this run, or have failed"

@@ -14,6 +14,8 @@ from .._torch.calls import surely
 
 # A larger `nn.Linear` spends nearly all its time in the product, where a BLAS can be the faster.
 _LARGEST_PLAIN_WEIGHT = 1 << 19
+_OTHER_SHAPE = "the shape of its input is not one that a fused run takes for it"
+_SCATTERED = "its input is not contiguous, and no product or norm is behind it in the run"
 
 
 class Fit(NamedTuple):
@@ -21,6 +23,7 @@ class Fit(NamedTuple):
 
     length: int
     chain: Chain | None
+    reason: str | None = None  # This says why there is no chain.
 
 
 @dataclass
@@ -40,21 +43,28 @@ def fit(layers: Sequence[Layer], x: Tensor, tensors: Tensors, on_triton: bool = 
         # On a GPU torch draws a mask inside its dropout kernel, so only that can draw the same.
         is_masked = [any(step.kind == "masked dropout" for step in layer) for layer in layers]
         layers = layers[: [*is_masked, True].index(True)]
-    count, chain = longest_chain(layers, x, tensors)
-    return Fit(count, chain if chain is not None and _pays(layers[:count]) else None)
+        if not layers:
+            return Fit(1, None, "on a GPU only torch can draw its own masks; use fast_dropout=True")
+    found = _longest_chain(layers, x, tensors)
+    if found.chain is None or _pays(layers[: found.length]):
+        return found
+    return Fit(found.length, None, "there is no neighbour to fuse it with")
 
 
-def longest_chain(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
+def _longest_chain(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
     """The longest run of `layers` on which the kernel gives what the modules themselves would.
 
     It ends before any layer that would raise or broadcast, which is then left to do so.
     """
-    run, found = _Run(x), Fit(1, None)
+    run, found = _Run(x), Fit(1, None, "it has nothing to do in this mode")
     for position, layer in enumerate(layers):
-        if not run.takes(layer, tensors[len(run.steps) : len(run.steps) + len(layer)]):
-            break
+        has_steps = bool(run.steps)
+        if reason := run.take(layer, tensors[len(run.steps) : len(run.steps) + len(layer)]):
+            return found if has_steps else Fit(1, None, reason)
         if run.knows_layout and run.steps:
             found = Fit(position + 1, Chain(tuple(run.steps), run.member_dim, run.groups))
+        elif run.steps:
+            found = Fit(1, None, _SCATTERED)
     return found
 
 
@@ -70,20 +80,21 @@ class _Run:
         # contiguous case of that.
         self.knows_layout = x.is_contiguous()
 
-    def takes(self, layer: Layer, tensors: Tensors) -> bool:
+    def take(self, layer: Layer, tensors: Tensors) -> str | None:
+        """Add the layer's steps, or else return the reason."""
         pairs, is_first = list(zip(layer, tensors, strict=True)), not self.steps
         has_members = any(step.members is not None for step in layer)
         for step, tensor in pairs:
             if tensor is not None and not (tensor.dim() and self._is_like_x(tensor)):
-                return False
+                return "a parameter is a scalar, or differs from the input in dtype or device"
             if step.members is not None:
                 groups = step.members.groups if tensor is None else tensor.shape[0]
                 if not (groups and self._joins(step.members, groups, is_first)):
-                    return False
-            if not self._takes_step(step, tensor, has_members):
-                return False
+                    return "its input does not have the same number of rows for each member"
+            if reason := self._take_step(step, tensor, has_members):
+                return reason
             self.steps.append(step)
-        return True
+        return None
 
     def _is_like_x(self, tensor: Tensor) -> bool:
         return tensor.dtype == self.x.dtype and tensor.device == self.x.device
@@ -103,24 +114,29 @@ class _Run:
         self.member_dim, self.groups, self.has_members = members.dim, groups, True
         return is_divided
 
-    def _takes_step(self, step: Step, tensor: Tensor | None, has_members: bool) -> bool:
-        shape = () if tensor is None else tensor.shape[0 if step.members is None else 1 :]
+    def _take_step(self, step: Step, tensor: Tensor | None, has_members: bool) -> str | None:
+        shape: Sequence[int] = (
+            () if tensor is None else tensor.shape[0 if step.members is None else 1 :]
+        )
         if step.kind in PRODUCTS:
-            if len(shape) != 2 or not surely(
-                shape[1 if step.kind == "product" else 0] == self.width
-            ):
-                return False
+            inputs = shape[1 if step.kind == "product" else 0] if len(shape) == 2 else -1
+            if not (surely(inputs == self.width) and outputs_of(step, shape) > 0):
+                return _OTHER_SHAPE
             self.width, self.in_a_row, self.knows_layout = outputs_of(step, shape), 0, True
-            return self.width > 0 and (has_members or shape[0] * shape[1] <= _LARGEST_PLAIN_WEIGHT)
+            if has_members or shape[0] * shape[1] <= _LARGEST_PLAIN_WEIGHT:
+                return None
+            return "its weight is so large that torch's own product can be the faster"
         self.in_a_row += 1
         self.knows_layout = self.knows_layout or step.kind == "norm"
         if tensor is not None and not (len(shape) == 1 and surely(shape[0] == self.width)):
-            return False
+            return _OTHER_SHAPE
         if step.width is not None and not surely(step.width == self.width):
-            return False
+            return _OTHER_SHAPE
         if step.kind == "masked dropout" and not self.knows_layout:
-            return False
-        return self.in_a_row <= MOST_STEPS_IN_A_ROW and surely(self.width <= WIDEST_ROW)
+            return _SCATTERED
+        if self.in_a_row <= MOST_STEPS_IN_A_ROW and surely(self.width <= WIDEST_ROW):
+            return None
+        return f"a fused run takes rows of at most {WIDEST_ROW} values"
 
 
 def _pays(layers: Sequence[Layer]) -> bool:

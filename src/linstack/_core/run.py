@@ -10,8 +10,9 @@ from .._op.plan import run_with_autograd
 from .._op.spec import Operands, Spec, signature_of
 from .._torch.calls import Mode, is_watched, unviewed
 from . import compiled
+from .journal import journal, note
 from .memos import Memo
-from .selection import UNKNOWN_TORCH, forced, plan_for, say_why_not
+from .selection import UNKNOWN_TORCH, WATCHED, forced, plan_for, say_why_not, why_not_faster
 
 
 def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
@@ -26,6 +27,8 @@ def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
         if mode != "eager" or name == "reference":
             return unviewed(_run_without_a_plan(name, spec, operands, mode))
         plan = memo.plan = plan_for(name, spec, signature_of(operands))
+    if journal.notes is not None:
+        note(plan.backend, why_not_faster(plan))
     if plan.in_torch is not None:
         y = unviewed(plan.in_torch(plan.spec, operands))
     elif torch.is_grad_enabled():
@@ -36,6 +39,7 @@ def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
 
 
 def _run_without_a_plan(name: str, spec: Spec, operands: Operands, mode: Mode) -> Tensor:
+    note("reference", None if name == "reference" else UNKNOWN_TORCH or WATCHED)
     if name != "reference":
         # The passes of a compiled call leave out the conjugates that complex numbers need.
         if mode == "compiled" and not operands.x.is_complex():

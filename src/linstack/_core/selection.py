@@ -43,6 +43,10 @@ class Backend(Protocol):
 _BACKENDS: Mapping[str, Backend] = {"cpu": cpu, "triton": gpu, "aten": aten}
 _NAMES = ("auto", "reference", "aten", "cpu", "triton")
 UNKNOWN_TORCH = f"torch {torch.__version__} has no {MISSING}" if MISSING else None
+WATCHED = (
+    "an exporter, a tracer, a transform or a mode of torch's watches the call, or a tensor is of a "
+    "subclass"
+)
 
 
 class _Forced(threading.local):
@@ -150,6 +154,16 @@ def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
     if reason := faster.refusal(spec, signature):
         say_why_not(reason)
     return (aten if reason else faster).plan(spec, signature, is_forced)
+
+
+def why_not_faster(plan: KernelPlan) -> str | None:
+    """Why "auto" has made this plan, if it is aten's."""
+    if plan.backend != "aten" or forced.name != "auto":
+        return None
+    if plan.signature.device.type == "cpu":
+        reason = cpu.refusal(plan.spec, plan.signature)
+        return reason and f"the cpu backend cannot run this call: {reason}"
+    return "no kernel of linstack's was measured to be faster for this call on this device"
 
 
 def say_why_not(reason: str) -> None:

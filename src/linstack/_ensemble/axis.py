@@ -69,10 +69,6 @@ def member_counts(model: nn.Module, views: bool = False) -> set[int]:
     }
 
 
-def count_members(model: nn.Module) -> int:
-    return only_count(model, member_counts(model))
-
-
 def only_count(model: nn.Module, counts: set[int]) -> int:
     if not counts:
         raise ValueError(

@@ -1,15 +1,18 @@
 """Gradient clipping that does not couple the members."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._arguments.checks import amount_for_each, check_amount, check_module
+from .._arguments.checks import amount_for_each, check_amount, check_module, label
 from . import shards
 from .axis import member_tensors
 from .foreign import count_with_foreign, known_layers
+
+_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm
 
 
 @torch.no_grad()
@@ -40,9 +43,19 @@ def clip_grad_norm_(model: nn.Module, max_norm: float | Sequence[float] | Tensor
     else:
         check_amount("max_norm", max_norm)
     with_members = dict.fromkeys(tensor for _, _, tensor in member_tensors(model, views=True))
+    packed: dict[Tensor, None] = {}
     for layer in known_layers(model, "clip_grad_norm_", count):
         with_members |= dict.fromkeys(layer.tensors)
-    layouts = shards.by_layout(tensor.grad for tensor in with_members if tensor.grad is not None)
+        if layer.is_packed:
+            shards.check_not_sharded(layer.module)
+            packed |= dict.fromkeys(layer.tensors)
+    if packed:
+        _warn_of_packed_norms(model)
+    layouts = shards.by_layout(
+        _unpacked(tensor.grad, count) if tensor in packed else tensor.grad
+        for tensor in with_members
+        if tensor.grad is not None
+    )
     norms = torch.zeros(count, device=next((t.device for t in with_members), None))
     if layouts:
         norms = _combined([_member_norms(gradients, count) for gradients in layouts])
@@ -57,6 +70,26 @@ def clip_grad_norm_(model: nn.Module, max_norm: float | Sequence[float] | Tensor
         for part in map(shards.local, gradients):
             part.mul_(own.to(part.device).view(-1, *[1] * (part.dim() - 1)))
     return norms
+
+
+def _unpacked(gradient: Tensor, count: int) -> Tensor:
+    """A view with a row for each member. A first layer has them all in its one stack."""
+    return (gradient[0] if len(gradient) < count else gradient).unflatten(0, (count, -1))
+
+
+def _warn_of_packed_norms(model: nn.Module) -> None:
+    norms = [
+        label(name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, _NORMS) and module.weight is not None
+    ]
+    if norms:
+        warnings.warn(
+            f"clip_grad_norm_ takes {', '.join(norms[:3])} for shared. Between packed layers each "
+            "member has a part of such a norm, and those parts are clipped together: if that "
+            "matters, build it without affine parameters",
+            stacklevel=4,
+        )
 
 
 def _rows(gradient: Tensor) -> list[int] | slice:

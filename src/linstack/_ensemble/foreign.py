@@ -1,4 +1,4 @@
-"""Layers with members that are not linstack's. They are found by name, and never imported."""
+"""Layers with members that are not linstack's. Their packages are never imported."""
 
 import re
 import warnings
@@ -8,28 +8,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .._arguments.checks import label
+from .._known.matching import match_of
 from .._layers.members import HasMembers
 from .axis import PLAIN_SHAPES, member_counts, only_count, outer_modules
 
-
-class Layout(NamedTuple):
-    per_member: tuple[str, ...]  # the tensors that have a row for each member
-    is_rank_one: bool = False
-
-
-_STACKS = Layout(("weight", "bias"))
-_RANK_ONE = Layout(("r_group", "s_group", "bias"), is_rank_one=True)
-_LAYOUTS = {
-    ("scvi", "StackedLinearLayer"): _STACKS,
-    ("stacked_linear", "StackedLinearLayer"): _STACKS,
-    ("tabm", "LinearEnsemble"): _STACKS,
-    ("tabm", "LinearBatchEnsemble"): Layout(("r", "s", "bias"), is_rank_one=True),
-    ("tabm", "ElementwiseAffine"): Layout(("weight", "bias"), is_rank_one=True),
-    ("torch_uncertainty", "BatchLinear"): _RANK_ONE,
-    ("torch_uncertainty", "BatchConv1d"): _RANK_ONE,
-    ("torch_uncertainty", "BatchConv2d"): _RANK_ONE,
-    ("torch_uncertainty", "BatchConvTranspose2d"): _RANK_ONE,
-}
 _NAME_OF_A_COUNT = re.compile(
     r"_?(k|.*(stacks|estimators|members|models|ensembles?|ensemble_size))"
 )
@@ -42,6 +24,7 @@ class ForeignLayer(NamedTuple):
     members: int
     tensors: tuple[Tensor, ...] = ()  # those with a row for each member, where that is known
     is_rank_one: bool = False
+    is_packed: bool = False  # A member then has an equal run of each tensor, and not one row.
 
 
 def foreign_layers(model: nn.Module, count: int | None) -> Iterator[ForeignLayer]:
@@ -49,14 +32,16 @@ def foreign_layers(model: nn.Module, count: int | None) -> Iterator[ForeignLayer
     for path, module in outer_modules(model).items():
         if isinstance(module, HasMembers) or PLAIN_SHAPES in vars(module):
             continue
-        names = [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(module).__mro__]
-        if layout := next((_LAYOUTS[name] for name in names if name in _LAYOUTS), None):
+        if (match := match_of(module)) and (layout := match.layout):
             tensors = [getattr(module, name, None) for name in layout.per_member]
-            found = tuple(t for t in tensors if isinstance(t, Tensor) and t.dim() > 1)
+            least = 1 if layout.packed_by else 2
+            found = tuple(t for t in tensors if isinstance(t, Tensor) and t.dim() >= least)
             if found:
-                yield ForeignLayer(
-                    label(path, module), module, len(found[0]), found, layout.is_rank_one
-                )
+                members = getattr(module, layout.packed_by) if layout.packed_by else len(found[0])
+                kinds = layout.is_rank_one, layout.packed_by is not None
+                # A sparse weight has its members along a diagonal.
+                found = () if any(tensor.is_sparse for tensor in found) else found
+                yield ForeignLayer(label(path, module), module, members, found, *kinds)
         elif members := _suspected_count(module, count):
             yield ForeignLayer(label(path, module), module, members)
 
@@ -116,8 +101,9 @@ def known_layers(
     return known
 
 
-def check_no_foreign_members(model: nn.Module, verb: str, count: int) -> None:
-    """For the functions that rebuild a model, which they can do only with linstack's layers."""
+def count_for_rebuilding(model: nn.Module, verb: str) -> int:
+    """The number of members, for the functions that can rebuild only linstack's layers."""
+    count = count_with_foreign(model)
     layers = list(foreign_layers(model, count))
     cure = "replace them by linstack's layers, or call it on the part of the model without them"
     if certain := [layer for layer in layers if layer.tensors and layer.members == count]:
@@ -128,3 +114,4 @@ def check_no_foreign_members(model: nn.Module, verb: str, count: int) -> None:
             f"{_listed(layers)}. If those are the model's members, {cure}",
             stacklevel=3,
         )
+    return count

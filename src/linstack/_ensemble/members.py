@@ -7,9 +7,9 @@ import torch
 from .._arguments.checks import check_count
 from .._arguments.indices import IndexLike, positions
 from .._layers.members import HasMembers, like
-from .axis import count_members, member_tensors, outer_modules
+from .axis import member_tensors, outer_modules
 from .copies import Model, copy_with
-from .foreign import check_no_foreign_members
+from .foreign import count_for_rebuilding
 from .mapped.module import Ensemble
 from .shards import check_not_sharded
 
@@ -39,10 +39,8 @@ def select_members(model: Model, members: IndexLike) -> Model:
         >>> select_members(linstack.StackedLinearLayer(5, 8, 2), [4, 0, 2]).n_stacks
         3
     """
-    count = count_members(model)
-    chosen = some_members("members", members, count)
-    check_no_foreign_members(model, "select_members", count)
-    return _with_rows(model, chosen)
+    count = count_for_rebuilding(model, "select_members")
+    return _with_rows(model, some_members("members", members, count))
 
 
 def add_members(model: Model, count: int) -> Model:
@@ -56,8 +54,7 @@ def add_members(model: Model, count: int) -> Model:
         >>> add_members(linstack.BatchLinear(8, 2, num_estimators=3), 2).num_estimators
         5
     """
-    old, count = count_members(model), check_count("count", count, 0)
-    check_no_foreign_members(model, "add_members", old)
+    old, count = count_for_rebuilding(model, "add_members"), check_count("count", count, 0)
     grown = _with_rows(model, [*range(old), *[0] * count])
     before = {id(t): t.detach().clone() for _, _, t in member_tensors(grown)}
     with torch.no_grad():

@@ -51,5 +51,11 @@ def tensors_with_members(
             "does nothing to its steps: pass the optimizer that trains it",
             stacklevel=3,
         )
+    layers = known_layers(model, verb, count)
+    if packed := [layer.label for layer in layers if layer.is_packed]:
+        raise ValueError(
+            f"{verb} cannot tell apart the members of {', '.join(packed)}, which are packed end to "
+            "end: build the members as separate models, and use linstack.Ensemble"
+        )
     found = {tensor for _, _, tensor in member_tensors(model)}
-    return found | {t for layer in known_layers(model, verb, count) for t in layer.tensors}
+    return found | {tensor for layer in layers for tensor in layer.tensors}

@@ -45,7 +45,8 @@ def param_groups(
     }
     count = min(member_counts(model, views=True), default=None)
     for layer in known_layers(model, "param_groups", count, any_count=True):
-        is_rank_one |= dict.fromkeys(layer.tensors, layer.is_rank_one)
+        if not layer.is_packed:  # A packed matrix or vector looks like an ordinary one.
+            is_rank_one |= dict.fromkeys(layer.tensors, layer.is_rank_one)
     norms = (nn.LayerNorm, nn.RMSNorm)  # the others' parameters are always vectors
     of_norms = {p for m in model.modules() if isinstance(m, norms) for p in m.parameters()}
     for parameter in model.parameters():
@@ -95,7 +96,11 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None
             for inner, key, tensor in module._inner_tensors():
                 matrices += tensor.unbind() if isinstance(inner, Child) and key == "weight" else ()
     if not matrices:
-        raise ValueError(f"expected a stacked or rank-1 layer, got {type(layer).__name__}")
+        others = [each.label for each in foreign_layers(layer, None) if each.tensors]
+        cure = f". It does not know the matrices of {', '.join(others)}: initialise them yourself"
+        raise ValueError(
+            f"expected a stacked or rank-1 layer, got {type(layer).__name__}" + cure * bool(others)
+        )
     count = next(m.member_count for m in layer.modules() if isinstance(m, HasMembers))
     if skipped := [each.label for each in foreign_layers(layer, count)]:
         warnings.warn(

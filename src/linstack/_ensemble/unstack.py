@@ -6,22 +6,20 @@ from typing import Any
 from torch import nn
 
 from .._arguments.checks import label
+from .._known.matching import UNACCELERATED
 from .._layers.batch_attention import _BatchMultiheadAttention
 from .._layers.members import HasMembers, like
 from .._layers.rank_one import RankOneLayer
 from .._torch.modules import call_changers, first_inside, remove_hooks
-from .axis import PLAIN_SHAPES, count_members, member_tensors, outer_modules
+from .axis import PLAIN_SHAPES, member_tensors, outer_modules
 from .bypass import uses_of_weights
 from .convert import OLD_SETTINGS
 from .copies import copy_with
-from .foreign import check_no_foreign_members
+from .foreign import count_for_rebuilding
 from .hooks import is_ours
 from .mapped.module import Ensemble
 from .shards import check_not_sharded
 from .wrapper import BatchEnsemble
-
-# The attribute in which an accelerated container's class names the class that it replaced.
-UNACCELERATED = "_linstack_unaccelerated"
 
 
 def unstack(model: nn.Module) -> list[nn.Module]:
@@ -34,12 +32,11 @@ def unstack(model: nn.Module) -> list[nn.Module]:
         >>> unstack(linstack.BatchLinear(8, 2, num_estimators=3))[0]
         Linear(in_features=8, out_features=2, bias=True)
     """
-    count = count_members(model)
+    count = count_for_rebuilding(model, "unstack")
     check_not_sharded(model)
     for name, module in outer_modules(model).items():
         if isinstance(module, (HasMembers, BatchEnsemble)) and (obstacle := _obstacle(module)):
             raise ValueError(f"cannot unstack {label(name, module)}: {obstacle}")
-    check_no_foreign_members(model, "unstack", count)
     if used := _weights_used_outside(model):
         warnings.warn(
             f"the model uses the shared weight of {', '.join(used)} outside the layer. In an "

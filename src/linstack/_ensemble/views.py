@@ -22,9 +22,9 @@ from .._torch.modules import (
     tables,
     tables_of_calls,
 )
-from .axis import IS_A_VIEW, WHOLE, count_members, names_with_members, outer_modules
+from .axis import IS_A_VIEW, WHOLE, names_with_members, outer_modules
 from .copies import Model, copy_of_part
-from .foreign import check_no_foreign_members
+from .foreign import count_for_rebuilding
 from .mapped.module import Ensemble
 from .members import some_members
 from .picks import Pick
@@ -94,8 +94,7 @@ _OUTLINES: weakref.WeakKeyDictionary[nn.Module, _Outline] = weakref.WeakKeyDicti
 
 def _outline_of(model: nn.Module) -> _Outline:
     by_path = outer_modules(model)
-    modules, count = list(by_path.values()), count_members(model)
-    check_no_foreign_members(model, "member_view", count)
+    modules, count = list(by_path.values()), count_for_rebuilding(model, "member_view")
     check_not_sharded(model)
     names = [names_with_members(*named) for named in by_path.items()]
     ids = set(map(id, modules))

@@ -1,25 +1,23 @@
 """Speeds up the layers inside other people's models."""
 
-import copy
-import functools
 import itertools
 import logging
 import warnings
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from .._arguments.checks import label
-from .._core.fusing import longest_chain
-from .._core.selection import use_backend
-from .._op.chain import plain
-from .readers import is_known, read
+from .._ensemble.axis import outer_modules
+from .._ensemble.mapped.module import Ensemble
+from .._known.matching import Match, match_of
+from .._layers.members import HasMembers
+from .._torch.modules import children_in_turn
+from .readers import is_known
 from .sequences import FAST_DROPOUT, flattened
-from .subclass import accelerated_class, is_accelerated
-from .table import Foreign, foreign_class
+from .subclass import accelerated_class, is_accelerated, way_of
 
 _Model = TypeVar("_Model")
 _log = logging.getLogger("linstack")
@@ -30,7 +28,8 @@ def accelerate(model: _Model, *, fast_dropout: bool = False) -> _Model:
 
     It works in place, and returns `model`: an `nn.Module`, or an object with one in `.module`.
     Results change by rounding only; parameters, hooks and state keys not at all. Each change goes
-    to the `linstack` logger, and a layer that has to be left alone gets a warning that says why.
+    to the `linstack` logger. It warns of a layer that it has to leave alone, and if it finds
+    nothing to do.
 
     Args:
         fast_dropout: Draw the masks of dropout in the kernel, which is many times faster. They
@@ -42,124 +41,134 @@ def accelerate(model: _Model, *, fast_dropout: bool = False) -> _Model:
         >>> model(torch.randn(8, 3, 4)).shape
         torch.Size([8, 3, 5])
     """
+    root = module_of(model)
+    check_fast_dropout(fast_dropout)
+    modules = {module: label(path, module) for path, module in outer_modules(root).items()}
+    changes = changes_for(modules, fast_dropout, packages_with_layers(modules))
+    texts = [f"linstack left {modules[m]} as it is: {why}" for m, why in changes.refused.items()]
+    if fast_dropout and (missed := other_dropouts(modules, changes.containers)):
+        texts.append(text_on_dropouts([modules[module] for module in missed]))
+    if not (texts or changes.classes or any(map(_is_fast_already, modules))):
+        texts.append(_text_on_nothing(model, modules))
+    for text in texts:
+        warnings.warn(text, stacklevel=2)
+    changes.make(fast_dropout)  # This comes last, because a warning may be set to raise.
+    for module in changes.classes:
+        _log.info("accelerated %s", modules[module])
+    return model
+
+
+def module_of(model: object) -> nn.Module:
     root = model if isinstance(model, nn.Module) else getattr(model, "module", None)
     if not isinstance(root, nn.Module):
         raise TypeError(
             f"expected an nn.Module, or an object with one in .module, got {type(model).__name__}"
         )
+    return root
+
+
+def check_fast_dropout(fast_dropout: object) -> None:
     if not isinstance(fast_dropout, bool):
         raise TypeError(f"expected fast_dropout to be True or False, got {fast_dropout!r}")
-    difference: Callable[[type, Foreign], str | None] = functools.cache(_difference_on_examples)
-    accepted, containers = {}, []
-    for name, module in root.named_modules():
-        cls: type = type(module)
-        found = foreign_class(cls)
-        if found is None:
+
+
+class Changes(NamedTuple):
+    classes: dict[nn.Module, Any]
+    containers: list[nn.Module]  # Those that were accelerated before are among them.
+    refused: dict[nn.Module, str]
+
+    def make(self, fast_dropout: bool) -> None:
+        for module, cls in self.classes.items():
+            module.__class__ = cls
+        for module in self.containers:
+            vars(module)[FAST_DROPOUT] = fast_dropout
+
+
+def changes_for(
+    modules: Iterable[nn.Module], fast_dropout: bool, packages: Collection[str]
+) -> Changes:
+    """`packages` are those whose layers the model holds."""
+    changes = Changes({}, [], {})
+    for module in modules:
+        match = match_of(module)
+        if match is None or match.row.kind is None:
             continue
-        base, entry = found
-        if not is_accelerated(cls):
-            if entry.children and not _has_a_run(entry.children(module), fast_dropout):
+        if not is_accelerated(module):
+            if match.row.kind == "sequential" and not has_a_run(module, fast_dropout):
                 continue
-            if base is nn.Sequential and _is_no_mere_sequence(module, entry):
+            if obstacle := obstacle_for(module, match):
+                if not match.row.is_a_part or match.package in packages:
+                    changes.refused[module] = obstacle
                 continue
-            if obstacle := _obstacle(module, base, entry) or difference(base, entry):
-                text = f"linstack left {label(name, module)} as it is: {obstacle}"
-                warnings.warn(text, stacklevel=2)
-                continue
-            accepted[label(name, module)] = module, accelerated_class(cls)
-        if entry.children:
-            containers.append((module, entry.children(module)))
-    if fast_dropout:
-        _warn_of_other_dropouts(root, [child for _, children in containers for child in children])
-    # Only now, because a warning may be set to raise.
-    for text, (module, cls) in accepted.items():
-        module.__class__ = cls
-        _log.info("accelerated %s", text)
-    for module, _ in containers:
-        setattr(module, FAST_DROPOUT, fast_dropout)
-    if not accepted:
-        _log.info("found nothing more to accelerate in %s", type(model).__name__)
-    return model
+            cls: type = type(module)
+            changes.classes[module] = accelerated_class(cls, match)
+        if way_of(match).is_a_container:
+            changes.containers.append(module)
+    return changes
 
 
-def _has_a_run(children: Iterable[nn.Module], fast_dropout: bool) -> bool:
-    """Whether a chain could form. Other containers are spared the cost of looking at each call."""
-    modules = flattened(children, fast_dropout)
-    known = [is_known(module) or _has_a_reader(type(module)) for module in modules]
-    has_dropout = fast_dropout and any(type(module) is nn.Dropout for module in modules)
-    return has_dropout or any(map(all, itertools.pairwise(known)))
+def packages_with_layers(modules: Iterable[nn.Module]) -> set[str]:
+    matches = filter(None, map(match_of, modules))
+    return {match.package for match in matches if not match.row.is_a_part}
 
 
-def _has_a_reader(cls: type) -> bool:
-    found = foreign_class(cls)
-    return found is not None and found[1].reader is not None
-
-
-def _is_no_mere_sequence(module: nn.Module, entry: Foreign) -> bool:
-    """Torch's quantization looks up its own kinds of `nn.Sequential` by their exact class."""
-    is_special = type(module) is not nn.Sequential and type(module).__module__.startswith("torch.")
-    return is_special or _obstacle(module, nn.Sequential, entry) is not None
-
-
-def _warn_of_other_dropouts(root: nn.Module, children: list[nn.Module]) -> None:
-    reached = set(children)
-    missed = [
-        label(name, module)
-        for name, module in root.named_modules()
-        if isinstance(module, nn.Dropout)
-        and module.p
-        and not (module in reached and is_known(module))
-    ]
-    if missed:
-        more = f" and {len(missed) - 3} more" if len(missed) > 3 else ""
-        warnings.warn(
-            f"fast_dropout does not reach {', '.join(missed[:3])}{more}: it takes only a plain "
-            "nn.Dropout that is called as part of an nn.Sequential",
-            stacklevel=3,
-        )
-
-
-def _obstacle(module: nn.Module, base: type, entry: Foreign) -> str | None:
-    for method in entry.replaces:
-        if not hasattr(base, method):
-            return f"this version of {base.__name__} has no {method}"
-        if method in vars(module) or getattr(type(module), method) is not getattr(base, method):
-            return f"it has its own {method}"
+def obstacle_for(module: nn.Module, match: Match) -> str | None:
+    if match.obstacle:
+        return match.obstacle
+    if name := "forward" if "forward" in vars(module) else match.code.own_method_of(module):
+        return f"it has its own {name}"
     if parametrize.is_parametrized(module):
         return "it is parametrized; call accelerate first"
     return None
 
 
-def _difference_on_examples(base: type[nn.Module], entry: Foreign) -> str | None:
-    """Catch a version that computes something else, on small instances of our own making."""
-    try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.device("cpu"),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda", enabled=False),
-            use_backend("aten"),
-        ):
-            for original, shape in entry.examples(base):
-                faster = copy.deepcopy(original.double())
-                for module in faster.modules():
-                    cls: type = type(module)
-                    module.__class__ = accelerated_class(cls)
-                x = torch.randn(shape, dtype=torch.float64)
-                torch.testing.assert_close(faster(x), original(x))
-                if entry.reader and (as_a_chain := _as_a_chain(faster, x)) is not None:
-                    torch.testing.assert_close(as_a_chain, original(x))
-    except Exception as error:
-        return f"this version of {base.__name__} does not compute what linstack expects ({error})"
-    return None
+def has_a_run(sequential: nn.Module, fast_dropout: bool) -> bool:
+    """Whether a chain could form. Other containers are spared the cost of looking at each call."""
+    modules = flattened(children_in_turn(sequential), fast_dropout)
+    known = [module is not None and can_join_a_run(module) for module in modules]
+    has_dropout = fast_dropout and any(type(module) is nn.Dropout for module in modules)
+    return has_dropout or any(map(all, itertools.pairwise(known)))
 
 
-def _as_a_chain(layer: nn.Module, x: Tensor) -> Tensor | None:
-    """What a chain takes the layer to compute, unless it would leave this input to the layer."""
-    reading = read(layer)
-    if reading is None:
-        return None
-    steps, tensors = reading
-    chain = longest_chain([steps], x, tensors)[1]
-    return None if chain is None else plain(chain, x, tensors)
+def can_join_a_run(module: nn.Module) -> bool:
+    """Whether it can, once it is accelerated."""
+    if is_known(module):
+        return True
+    match = match_of(module)
+    return match is not None and match.obstacle is None and way_of(match).reader is not None
+
+
+def other_dropouts(modules: Iterable[nn.Module], containers: list[nn.Module]) -> list[nn.Module]:
+    """The dropouts that none of the containers calls."""
+    reached: set[nn.Module] = set()
+    left = list(containers)
+    while left:
+        children = set(left.pop().children()) - reached
+        reached |= children
+        left += [child for child in children if type(child) in (nn.ModuleList, nn.Sequential)]
+    dropouts = [module for module in modules if isinstance(module, nn.Dropout) and module.p]
+    return [module for module in dropouts if not (module in reached and is_known(module))]
+
+
+def text_on_dropouts(labels: list[str]) -> str:
+    more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
+    return (
+        f"fast_dropout does not reach {', '.join(labels[:3])}{more}: it takes only a plain "
+        "nn.Dropout that is called as part of an nn.Sequential"
+    )
+
+
+def _is_fast_already(module: nn.Module) -> bool:
+    return is_accelerated(module) or isinstance(module, Ensemble)
+
+
+def _text_on_nothing(model: object, modules: Iterable[nn.Module]) -> str:
+    has_ours = any(isinstance(module, HasMembers) for module in modules)
+    return (
+        f"linstack found nothing to accelerate in {type(model).__name__}: it has no layer of "
+        "another package that linstack knows, and no nn.Sequential with a run of layers to fuse. "
+        + "Its layers from linstack are fast without this call. "
+        * has_ours
+        + "Put layers that follow each other into an nn.Sequential. linstack.explain(model, x) "
+        "gives the reason for each layer"
+    )

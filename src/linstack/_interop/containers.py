@@ -1,9 +1,5 @@
-"""Faster methods for modules that only call others in turn.
+"""Faster methods for modules that only call others in turn."""
 
-Each `forward` takes the class's own first, for the calls that it leaves to that.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,14 +7,12 @@ from torch import Tensor, nn
 from .._ensemble.hooks import _feed_every_stack
 from .._layers.stacked_linear import StackedLinearLayer
 from .._torch.modules import bare_state, children_in_turn, has_only_pre_hook
-from .sequences import FAST_DROPOUT, call_in_turn, may_fuse
+from .sequences import FAST_DROPOUT, call_in_turn
 
-Forward = Callable[[Any, Any], Any]
+_OTHER_RANK = "the input is not (rows, members, features)"
 
 
-def sequential(original: Forward, module: Any, input: Any) -> Any:
-    if not may_fuse(input):
-        return original(module, input)
+def sequential(module: Any, input: Any) -> Any:
     return call_in_turn(children_in_turn(module), input, getattr(module, FAST_DROPOUT))
 
 
@@ -34,13 +28,18 @@ def call_sequential(module: Any, *args: Any, **kwargs: Any) -> Any:
     return nn.Module._call_impl(module, *args, **kwargs)
 
 
-def tabm_backbone(original: Forward, module: Any, x: Any) -> Any:
-    if not (isinstance(x, Tensor) and x.dim() == 3 and may_fuse(x)):
-        return original(module, x)
-    return call_in_turn(tabm_children(module), x, getattr(module, FAST_DROPOUT))
+def blocks(module: Any, x: Tensor) -> Any:
+    if x.dim() != 3:
+        return _OTHER_RANK
+    return call_in_turn(module.blocks, x, getattr(module, FAST_DROPOUT))
 
 
-def tabm_children(module: Any) -> list[nn.Module]:
-    """Only TabM-mini's backbone has a layer before its blocks."""
-    first, blocks = getattr(module, "affine", None), children_in_turn(module.blocks)
-    return blocks if first is None else [first, *blocks]
+def affine_and_blocks(module: Any, x: Tensor) -> Any:
+    if x.dim() != 3:
+        return _OTHER_RANK
+    return call_in_turn([module.affine, *module.blocks], x, getattr(module, FAST_DROPOUT))
+
+
+def blocks_and_output(module: Any, x: Tensor) -> Any:
+    last = [] if module.output is None else [module.output]
+    return call_in_turn([*module.blocks, *last], x, getattr(module, FAST_DROPOUT))

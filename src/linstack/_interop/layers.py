@@ -1,8 +1,8 @@
 """Faster `forward` methods for other packages' layers.
 
-Each handles the calls on which linstack and the original agree. For any other it returns None, and
-the original runs, with its own results and errors. So it does where linstack would only launch the
-same operators after more Python.
+Each handles the calls on which linstack and the original agree. For any other it returns the
+reason, and the original runs, with its own results and errors. So it does where linstack would only
+launch the same operators after more Python.
 """
 
 from typing import Any
@@ -11,11 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from .._core.selection import runs_plain_torch
-from .._torch.modules import bare_weight
+from .._torch.modules import attributes, bare_weight
 from ..functional import batch_linear, stacked_linear
 
+_NO_FASTER = (
+    "on this device it would only launch the same operators. On an NVIDIA GPU, "
+    'use_backend("triton") asks for its kernels'
+)
+_OTHER_SHAPE = "the input does not have one row for each of the layer's stacks or members"
+_OTHER_INDEX = "the index is not a tensor of integers, or a 1-D mask"
 
-def _is_plain_index(index: object, any_rank: bool) -> bool:
+
+def is_plain_index(index: object, any_rank: bool = False) -> bool:
     if not isinstance(index, Tensor):
         return index is None
     if index.dtype in (torch.int64, torch.int32):
@@ -23,38 +30,70 @@ def _is_plain_index(index: object, any_rank: bool) -> bool:
     return index.dtype == torch.bool and index.dim() == 1
 
 
-def stacked_linear_layer(
+def stacks(
     layer: Any, x: Tensor, output_subset: Tensor | None = None, stack_subset: Tensor | None = None
-) -> Tensor | None:
-    if not (_is_plain_index(output_subset, False) and _is_plain_index(stack_subset, True)):
-        return None
-    weight = layer.weight
-    if stack_subset is None and (x.shape[-2:-1] != weight.shape[:1] or runs_plain_torch(x)):
-        return None
-    return stacked_linear(
-        x, weight, layer.bias, output_subset=output_subset, stack_subset=stack_subset
-    )
+) -> Tensor | str:
+    if not (is_plain_index(output_subset) and is_plain_index(stack_subset, any_rank=True)):
+        return _OTHER_INDEX
+    weight, bias = attributes(layer, "weight", "bias")
+    if weight.dim() != 3 or (stack_subset is None and x.shape[-2:-1] != weight.shape[:1]):
+        return _OTHER_SHAPE
+    if stack_subset is None and runs_plain_torch(x):
+        return _NO_FASTER
+    return stacked_linear(x, weight, bias, output_subset=output_subset, stack_subset=stack_subset)
 
 
-def torch_uncertainty_batch_linear(layer: Any, inputs: Tensor) -> Tensor | None:
-    weight, r, members = bare_weight(layer.linear, nn.Linear), layer.r_group, layer.num_estimators
-    if inputs.dim() != 2 or not len(inputs) >= members == len(r) or weight is None:
-        return None
-    return batch_linear(inputs, weight, r, layer.s_group, layer.bias)
+def transposed_stacks(layer: Any, x: Tensor, output_subset: Tensor | None = None) -> Tensor | str:
+    if not is_plain_index(output_subset):
+        return _OTHER_INDEX
+    weight, bias = attributes(layer, "weight", "bias")
+    if x.dim() != 3 or weight.dim() != 3 or x.shape[1] != weight.shape[0]:
+        return _OTHER_SHAPE
+    if runs_plain_torch(x):
+        return _NO_FASTER
+    return stacked_linear(x, weight.mT, bias, output_subset=output_subset)
 
 
-def tabm_linear_ensemble(layer: Any, x: Tensor) -> Tensor | None:
-    weight = layer.weight
-    if x.dim() != 3 or x.shape[1] != weight.shape[0] or runs_plain_torch(x):
-        return None
-    return stacked_linear(x, weight.mT, layer.bias)
+def packed(layer: Any, inputs: Tensor) -> Tensor | str:
+    """The stacks lie end to end along the features. A last layer moves its members into dim 0."""
+    (weight, bias), members = attributes(layer, "weight", "bias"), layer.num_estimators
+    if layer.implementation not in ("einsum", "full", "conv1d") or weight.dim() != 3:
+        return 'its weight is sparse; build it with implementation="einsum"'
+    groups, outputs, width = weight.shape
+    if (
+        groups != layer.groups
+        or inputs.dim() < 1 + layer.last
+        or inputs.shape[-1] != groups * width
+    ):
+        return _OTHER_SHAPE
+    if runs_plain_torch(inputs):
+        return _NO_FASTER
+    bias = bias if bias is None else bias.reshape(groups, outputs)
+    y = stacked_linear(inputs.unflatten(-1, (groups, width)), weight, bias)
+    if not layer.last:
+        return y.flatten(-2)
+    by_member = y if groups == members else y.flatten(-2).unflatten(-1, (members, -1))
+    return by_member.movedim(-2, 0).flatten(0, 1)
 
 
-def tabm_linear_batch_ensemble(layer: Any, x: Tensor) -> Tensor | None:
-    if x.dim() != 3 or runs_plain_torch(x):
-        return None
-    return batch_linear(x, layer.weight, layer.r, layer.s, layer.bias, member_dim=-2)
+def rank_one_in_blocks(layer: Any, inputs: Tensor) -> Tensor | str:
+    linear, r, s, bias = attributes(layer, "linear", "r_group", "s_group", "bias")
+    if (weight := bare_weight(linear, nn.Linear)) is None:
+        return "its `linear` has a hook or a bias, or is no plain nn.Linear"
+    if inputs.dim() != 2 or not len(inputs) >= layer.num_estimators == len(r):
+        return "the input is no matrix with at least one row for each member"
+    return batch_linear(inputs, weight, r, s, bias)
 
 
-def only_in_a_chain(layer: Any, x: Tensor) -> None:
-    """For a layer that is as fast as it can be alone."""
+def rank_one_along_dim_1(layer: Any, x: Tensor) -> Tensor | str:
+    weight, r, s, bias = attributes(layer, "weight", "r", "s", "bias")
+    if x.dim() != 3:
+        return _OTHER_SHAPE
+    if runs_plain_torch(x):
+        return _NO_FASTER
+    # The older TabM may leave out a scale, and share the bias.
+    members = next((len(t) for t in (r, s, bias) if t is not None and t.dim() == 2), x.shape[1])
+    r = weight.new_ones(members, weight.shape[1]) if r is None else r
+    s = weight.new_ones(members, weight.shape[0]) if s is None else s
+    bias = bias.expand(members, -1) if bias is not None and bias.dim() == 1 else bias
+    return batch_linear(x, weight, r, s, bias, member_dim=-2)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from .._known.code import Code
 from .._layers.batch_linear import BatchLinear
 from .._layers.rank_one import observed
 from .._layers.stacked_linear import StackedLinearLayer
@@ -20,13 +21,13 @@ Reading: TypeAlias = tuple[Layer, tuple[Tensor | None, ...]]
 Reader: TypeAlias = Callable[[State], Reading | None]
 
 # A subclass is another key, because it may compute anything. Each class comes with the `forward`
-# that its reader describes, in case someone replaces that.
-_READERS: dict[type, tuple[object, Reader]] = {}
+# that its reader describes, and a foreign class with its code, in case someone replaces those.
+_READERS: dict[type, tuple[object, Reader, Code | None]] = {}
 _NO_TENSOR = (None,)
 
 
-def register(cls: type[nn.Module], reader: Reader) -> None:
-    _READERS[cls] = cls.forward, reader
+def register(cls: type[nn.Module], reader: Reader, code: Code | None = None) -> None:
+    _READERS[cls] = cls.forward, reader, code
 
 
 def is_known(module: nn.Module) -> bool:
@@ -38,8 +39,10 @@ def read(module: nn.Module, fast_dropout: bool = False) -> Reading | None:
     cls = type(module)
     if cls not in _READERS:
         return None
-    (forward, reader), state = _READERS[cls], bare_state(module)
+    (forward, reader, code), state = _READERS[cls], bare_state(module)
     if state is None or cls.forward is not forward:
+        return None
+    if code is not None and (code.replaced_function() or code.own_method_of(module)):
         return None
     try:
         return _seeded_dropout(state) if fast_dropout and cls is nn.Dropout else reader(state)
@@ -52,12 +55,18 @@ def weight_and_bias(first: Step) -> Reader:
     alone, both = (first,), (first, Step("shift", members=first.members))
 
     def reader(state: State) -> Reading | None:
-        weight, bias = state["_parameters"]["weight"], state["_parameters"]["bias"]
+        own = state["_parameters"]
+        # Some classes keep a missing bias as a plain attribute.
+        weight, bias = own["weight"], None if state.get("bias", 0) is None else own["bias"]
         if weight is None:
             return None
         return (alone, (weight,)) if bias is None else (both, (weight, bias))
 
     return reader
+
+
+def weight_alone(step: Step) -> Reader:
+    return lambda state: ((step,), (state["_parameters"]["weight"],))
 
 
 def _rank_one(members: Members, weight: Any, r: Any, s: Any, bias: Any) -> Reading | None:
@@ -82,18 +91,25 @@ def _batch_linear(state: State) -> Reading | None:
     return _around_a_linear(state, Members(state.get("member_dim", 0), broadcasts=True))
 
 
-def torch_uncertainty_batch_linear(state: State) -> Reading | None:
+def rank_one_in_blocks(state: State) -> Reading | None:
     if len(state["_parameters"]["r_group"]) != state["num_estimators"]:
         return None
     return _around_a_linear(state, Members(0, rank=2))
 
 
-def tabm_linear_batch_ensemble(state: State) -> Reading | None:
+def rank_one_along_dim_1(state: State) -> Reading | None:
+    """The older TabM may leave out either scale, and share the bias."""
     own = state["_parameters"]
-    return _rank_one(Members(-2, True, 3), own["weight"], own["r"], own["s"], own["bias"])
+    r, s, bias = own["r"], own["s"], own["bias"]
+    if r is None and s is None:
+        return None  # No step would be left to insist on three dimensions.
+    shift = _SHARED_SHIFT if bias is not None and bias.dim() == 1 else _SHIFT_ALONG_1
+    pairs = (_SCALE_ALONG_1, r), (_PRODUCT, own["weight"]), (_SCALE_ALONG_1, s), (shift, bias)
+    present = [pair for pair in pairs if pair[1] is not None]
+    return tuple([step for step, _ in present]), tuple([tensor for _, tensor in present])
 
 
-def _layer_norm(state: State) -> Reading | None:
+def layer_norm(state: State) -> Reading | None:
     own, shape = state["_parameters"], state["normalized_shape"]
     if len(shape) != 1 or (own["weight"] is None and own["bias"] is not None):
         return None
@@ -124,14 +140,17 @@ def _gelu(state: State) -> Reading | None:
     return (Step(kind),), _NO_TENSOR
 
 
-_PRODUCT = Step("product")
+_PRODUCT, _SHARED_SHIFT = Step("product"), Step("shift")
+_SCALE_ALONG_1 = Step("scale", members=Members(-2, broadcasts=True, rank=3))
+_SHIFT_ALONG_1 = _SCALE_ALONG_1._replace(kind="shift")
+linear = weight_and_bias(_PRODUCT)
 _seeded_dropout = _dropout_as("seeded dropout")
 for _cls, _reader in {
-    nn.Linear: weight_and_bias(_PRODUCT),
+    nn.Linear: linear,
     StackedLinearLayer: weight_and_bias(Step("product", members=Members(-2, broadcasts=True))),
     BatchLinear: _batch_linear,
-    nn.LayerNorm: _layer_norm,
-    StackedLayerNorm: _layer_norm,
+    nn.LayerNorm: layer_norm,
+    StackedLayerNorm: layer_norm,
     nn.Dropout: _dropout_as("masked dropout"),
     nn.Identity: _constant(),
     nn.ReLU: _constant(Step("relu")),

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._core import chains
+from .._core.journal import credit, journal, note
+from .._core.selection import WATCHED, forced
 from .._op.chain import Layer
 from .._torch.calls import mode_of
 from .._torch.modules import any_global_hook, bare_state, children_in_turn
@@ -22,9 +24,11 @@ SEQUENTIALS: list[type] = [nn.Sequential]
 _log = logging.getLogger("linstack")
 
 
-def may_fuse(x: object) -> bool:
-    """Whether to look for runs at all. Exporters and global hooks should see every module."""
-    return mode_of(x if isinstance(x, Tensor) else None) != "plain" and not any_global_hook()
+def obstacle_to_runs(x: object) -> str | None:
+    """Why not to look for runs at all. Exporters and global hooks should see every module."""
+    if mode_of(x if isinstance(x, Tensor) else None) == "plain":
+        return WATCHED
+    return "a global hook is to see every module" if any_global_hook() else None
 
 
 def flattened(modules: Iterable[nn.Module], fast_dropout: bool) -> list[nn.Module]:
@@ -59,19 +63,32 @@ def _fuse_first(modules: list[nn.Module], x: Any, fast_dropout: bool) -> tuple[i
     if reason := chains.obstacle(x):
         if not x.is_floating_point():  # An embedding may follow.
             return 1, None
+        if forced.name in ("cpu", "triton"):
+            raise RuntimeError(f"the {forced.name} backend cannot fuse these layers: {reason}")
         if not is_dynamo_compiling():
             _say_once(reason, fast_dropout)
+        note(None, f"layers run one by one, because {reason}", *modules)
         return len(modules), None
     layers: list[Layer] = []
     tensors: tuple[Tensor | None, ...] = ()
     for module in modules:
         reading = read(module, fast_dropout)
+        if reading is None:
+            break
         # A first step that works in place changes x, which the caller may look at.
-        if reading is None or (not tensors and reading[0] and vars(module).get("inplace")):
+        if not tensors and reading[0] and vars(module).get("inplace"):
+            note(None, "it would start a run, and works in place", module)
             break
         layers.append(reading[0])
         tensors += reading[1]
-    return chains.run_first(tuple(layers), x, tensors) if tensors else (len(layers) or 1, None)
+    if not tensors:
+        return len(layers) or 1, None
+    count, y = chains.run_first(tuple(layers), x, tensors)
+    if journal.notes is not None:
+        if y is None:
+            note(None, chains.why_not_first(tuple(layers), x, tensors))
+        credit(*modules[:count])
+    return count, y
 
 
 @functools.cache

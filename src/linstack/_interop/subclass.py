@@ -5,73 +5,114 @@ copies and replicas, which take the class along, use their own parameters.
 """
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._arguments.checks import OperandError
-from .._ensemble.unstack import UNACCELERATED
+from .._core import journal
+from .._core.selection import WATCHED
+from .._known.matching import MATCH, UNACCELERATED, Match, match_of_class
 from .._torch.calls import any_autocast_enabled, is_watched, mode_of
+from .._torch.notices import say_once
 from . import readers
 from .containers import call_sequential
-from .sequences import FAST_DROPOUT, SEQUENTIALS
-from .table import Foreign, foreign_class
+from .fallbacks import leave_to_its_own_code
+from .kinds import WAYS, Way
+from .sequences import FAST_DROPOUT, SEQUENTIALS, obstacle_to_runs
 
 
-def is_accelerated(cls: type[nn.Module]) -> bool:
-    return hasattr(cls.forward, "foreign")
+def is_accelerated(module: nn.Module) -> bool:
+    return hasattr(type(module), MATCH)
+
+
+def way_of(match: Match) -> Way:
+    assert match.row.kind is not None
+    return WAYS[match.row.kind]
 
 
 @functools.cache
-def accelerated_class(cls: Any) -> Any:
-    found = foreign_class(cls)
-    if found is None:
-        return cls
-    _, entry = found
-    forward = _of_a_layer(cls, entry) if entry.children is None else _of_a_container(cls, entry)
+def accelerated_class(cls: Any, match: Match) -> Any:
+    way = way_of(match)
 
     def reduce_ex(self: object, protocol: int) -> tuple[object, ...]:
         return _new_accelerated, (cls,), self.__getstate__()
 
-    forward.foreign = entry  # type: ignore[attr-defined]
-    members = {"forward": forward, "__reduce_ex__": reduce_ex, "__module__": __name__}
-    if entry.children is not None:
-        members |= {FAST_DROPOUT: False, UNACCELERATED: cls}
+    members = {"__reduce_ex__": reduce_ex, "__module__": __name__, UNACCELERATED: cls, MATCH: match}
+    if way.is_a_container:
+        members[FAST_DROPOUT] = False
+    if way.forward is not None:
+        make = _of_a_sequential if match.row.kind == "sequential" else _guarded
+        members["forward"] = functools.wraps(cls.forward)(make(cls, match, way.forward))
     if cls is nn.Sequential:
         members["_call_impl"] = call_sequential
     faster = type(cls)(cls.__name__, (cls,), members)
-    if entry.reader is not None:
-        readers.register(faster, entry.reader)
+    if way.reader is not None:
+        readers.register(faster, way.reader, match.code)
     if cls is nn.Sequential:
         SEQUENTIALS.append(faster)
     return faster
 
 
-def _of_a_layer(cls: Any, entry: Foreign) -> Callable[..., object]:
-    @functools.wraps(cls.forward)
-    def forward(self: object, *args: object, **kwargs: object) -> object:
-        # Under autocast the originals' dtypes are their own, and an export should see their code.
-        if (not is_watched() or mode_of() == "compiled") and not any_autocast_enabled():
+def _of_a_sequential(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[..., Any]:
+    """An `nn.Sequential` takes and gives anything, and its calls are the shortest of all."""
+    original = cls.forward
+
+    def forward(self: nn.Module, input: object) -> object:
+        if reason := obstacle_to_runs(input):
+            journal.note(None, reason)
+        elif cls.forward is original:
+            return faster(self, input)
+        return cls.forward(self, input)
+
+    return forward
+
+
+def _guarded(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[..., Any]:
+    code, is_a_container = match.code, way_of(match).is_a_container
+    signature = inspect.getfullargspec(cls.forward)
+    names = frozenset(signature.args[1:] + signature.kwonlyargs)
+    most = sys.maxsize if signature.varargs else len(signature.args) - 1
+    first, takes_any_name = signature.args[1], signature.varkw is not None
+
+    def obstacle(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        x = args[0] if args else kwargs.get(first)
+        if len(args) > most or (kwargs and not takes_any_name and not names.issuperset(kwargs)):
+            return "it got an argument that linstack does not know"
+        if not isinstance(x, Tensor):
+            return "its input is no tensor"
+        if name := code.replaced_function() or code.own_method_of(module):
+            return f"its {name} was replaced after it had been accelerated"
+        if is_a_container:
+            return obstacle_to_runs(x)
+        if is_watched() and mode_of() != "compiled":
+            return WATCHED
+        return "the dtypes under autocast are its own" if any_autocast_enabled() else None
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> object:
+        reason = obstacle(self, args, kwargs)
+        if reason is None:
             try:
-                result = entry.forward(self, *args, **kwargs)
-                if result is not None:
-                    return result
-            except OperandError:
-                pass  # the original may broadcast or promote what linstack refuses
+                result = faster(self, *args, **kwargs)
+            except OperandError as error:  # The original may broadcast or promote what we refuse.
+                result = str(error)
+            if type(result) is not str:
+                return result
+            reason = result
+        leave_to_its_own_code(self, reason, is_a_container)
         return cls.forward(self, *args, **kwargs)
 
     return forward
 
 
-def _of_a_container(cls: Any, entry: Foreign) -> Callable[..., object]:
-    @functools.wraps(cls.forward)
-    def forward(self: object, *args: object, **kwargs: object) -> object:
-        return entry.forward(cls.forward, self, *args, **kwargs)
-
-    return forward
-
-
-def _new_accelerated(cls: type) -> object:
-    """Pickles call this, as `linstack._new_accelerated`."""
-    return object.__new__(accelerated_class(cls))
+def _new_accelerated(cls: Any) -> object:
+    """Pickles call this, as `linstack._new_accelerated`. The class may have changed since."""
+    match = match_of_class(cls)
+    if match is not None and match.obstacle is None:
+        return object.__new__(accelerated_class(cls, match))
+    reason = match.obstacle if match else "its code has changed"
+    say_once(f"linstack no longer accelerates the {cls.__name__} in this copy or pickle: {reason}")
+    return object.__new__(cls)

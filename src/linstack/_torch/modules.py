@@ -138,6 +138,44 @@ def replicas_of(modules: Iterable[nn.Module]) -> dict[int, Any]:
     return replicas
 
 
+def stand_in(module: nn.Module, cls: type, changes: dict[str, object]) -> Any:
+    """A module of this class that shares all that `module` holds, except for these attributes."""
+    other: Any = object.__new__(cls)
+    for name, value in (module.__dict__ | changes).items():
+        if name != "forward":
+            object.__setattr__(other, name, value)
+    return other
+
+
+def has_state(module: nn.Module) -> bool:
+    """While it is being unpickled, it may have none yet."""
+    return "_modules" in module.__dict__
+
+
+def is_whole(module: nn.Module) -> bool:
+    """Whether the module and all that are inside it have their state."""
+    return has_state(module) and all(c is None or is_whole(c) for c in module._modules.values())
+
+
+def wrap_module_method(name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Make this method of all modules call `wrapper(original, module, ...)`. The result ends it."""
+    original, is_on = getattr(nn.Module, name), True
+
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_on:
+            return wrapper(original, module, *args, **kwargs)
+        return original(module, *args, **kwargs)
+
+    def end() -> None:
+        nonlocal is_on
+        is_on = False
+        if getattr(nn.Module, name) is method:  # Someone else may have wrapped ours.
+            setattr(nn.Module, name, original)
+
+    setattr(nn.Module, name, method)
+    return end
+
+
 def replace_tensor_tables(module: nn.Module, parameters: Any, buffers: Any) -> None:
     module.__dict__.update(_parameters=parameters, _buffers=buffers)
 

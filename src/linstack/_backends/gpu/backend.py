@@ -46,6 +46,7 @@ def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
     found = KernelPlan(
         spec, signature, kernel if is_forced else health.OrElse(kernel, fallback.kernel)
     )
+    found.backend = "triton"
     if wins.kind_of(spec, signature) == "rank-1":
         found.in_torch = health.kernels("rank_one").AroundCublas(found, is_forced)
     return found

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._core.journal import note
 from ..._torch.batching import ends_a_recomputation, has_saved_tensors_hooks
 from ..._torch.calls import is_traced
 from ..._torch.names import MISSING
@@ -83,6 +84,7 @@ class Runner(Cache):
         if standing is None:  # A hook can be removed, and a state be reset.
             self._note(form, obstacle)
         self._tell(survey, obstacle)
+        note(None, f"it runs member by member, because {obstacle}")
         return output
 
     def _note(self, form: object, obstacle: str | None) -> None:

@@ -1,0 +1,31 @@
+"""While `explain` watches a call, each part of it notes here what ran it."""
+
+import threading
+from typing import NamedTuple
+
+from torch import nn
+
+
+class Note(NamedTuple):
+    backend: str | None  # None means that linstack left the work to the modules' own code.
+    reason: str | None = None  # This says why no faster backend ran.
+    modules: tuple[nn.Module, ...] = ()  # Without any, the note is of the module in its `forward`.
+
+
+class _Journal(threading.local):
+    def __init__(self) -> None:
+        self.notes: list[Note] | None = None
+
+
+journal = _Journal()
+
+
+def note(backend: str | None, reason: str | None = None, *modules: nn.Module) -> None:
+    if journal.notes is not None:
+        journal.notes.append(Note(backend, reason, modules))
+
+
+def credit(*modules: nn.Module) -> None:
+    """Say that the last note is of these modules, in whose place an op has just run or declined."""
+    if journal.notes:
+        journal.notes[-1] = journal.notes[-1]._replace(modules=modules)
