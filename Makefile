@@ -12,7 +12,7 @@ CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi everything-installed quick test test-drvi test-pytabkit test-pretrained \
 	test-large test-oldest sanitize sanitize-quick lint dist cross demo demo-drvi bench \
-	bench-quick bench-steps bench-any bench-models gpu gpu-counts
+	bench-quick bench-steps bench-any bench-models bench-fits gpu gpu-counts
 
 setup: $(VENV)/.linstack
 
@@ -148,8 +148,12 @@ ANY := $(patsubst %,any-%,cleanrl sb3 tdmpc2 cleanrl-default-adam sb3-default-ad
 bench-any: setup
 	$(BIN)/python -m benchmarks $(ANY) --seconds 2 --output results/any.md
 
+MODELS := drvi drvi-per-split drvi-py drvi-py-per-split pytabkit pytabkit-mini packed
 bench-models: scvi
-	$(BIN)/python -m benchmarks drvi drvi-per-split --output results/models.md
+	$(BIN)/python -m benchmarks $(MODELS) --seconds 2 --output results/models.md
+
+bench-fits: scvi
+	$(BIN)/python -m benchmarks.fits
 
 gpu: setup
 	$(BIN)/python -m benchmarks.gpu

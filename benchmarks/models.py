@@ -1,4 +1,4 @@
-"""Whole training steps of scvi-tools' DRVI, with and without `accelerate`."""
+"""Whole training steps of other packages' models, with and without `accelerate`."""
 
 import copy
 import functools
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 import linstack
 
 from .candidate import OURS, Candidate, Case, Shape, Table, Target
+from .peers import module_alone, original_packed_layer
+from .steps import model_case
 
 
 def _case(model: nn.Module, loss: Callable[[nn.Module, Tensor], Tensor], x: Tensor) -> Case:
@@ -43,6 +45,52 @@ def _drvi(shape: Shape, like: dict[str, Any], reuse: str) -> Case:
     return _case(model.to(**like), loss, counts)
 
 
+def _drvi_py(shape: Shape, like: dict[str, Any], reuse: str) -> Case:
+    from drvi.scvi_tools_based.module import DRVIModule
+
+    rows, splits, hidden, genes, sampled = shape
+    model = DRVIModule(
+        genes,
+        n_latent=splits,
+        n_cats_per_cov=[1],
+        encoder_dims=[hidden] * 2,
+        decoder_dims=[hidden] * 2,
+        decoder_reuse_weights=reuse,
+        reconstruction_strategy=f"random_batch@{sampled}" if sampled < genes else "dense",
+    )
+    counts = torch.poisson(torch.ones(rows, genes)).to(**like)
+    zeros = torch.zeros(rows, 1, dtype=torch.long, device=counts.device)
+
+    def loss(model: nn.Module, counts: Tensor) -> Tensor:
+        return model({"X": counts, "batch": zeros, "labels": zeros})[2].loss
+
+    return _case(model.to(**like), loss, counts)
+
+
+def _pytabkit(shape: Shape, like: dict[str, Any], arch_type: str) -> Case:
+    rows, members, features, width = shape
+    model = module_alone("pytabkit.models.nn_models.tabm").Model(
+        n_num_features=features,
+        cat_cardinalities=[],
+        n_classes=None,
+        backbone={"type": "MLP", "n_blocks": 3, "d_block": width, "dropout": 0.1},
+        bins=None,
+        arch_type=arch_type,
+        k=members,
+    )
+    x, target = torch.randn(rows, features, **like), torch.randn(rows, 1, 1, **like)
+    return model_case(model.to(**like), x, target, 0)
+
+
+def _packed(shape: Shape, like: dict[str, Any]) -> Case:
+    rows, members, features, width = shape
+    layer = functools.partial(original_packed_layer(), alpha=2, num_estimators=members)
+    first, last = layer(features, width, first=True), layer(width, 10, last=True)
+    model = nn.Sequential(first, nn.ReLU(), layer(width, width), nn.ReLU(), last)
+    x, target = torch.randn(rows, features, **like), torch.randn(members * rows, 10, **like)
+    return model_case(model.to(**like), x, target, 0)
+
+
 _DRVI_SHAPES = [(128, 32, 128, 2000), (128, 128, 256, 2000)]
 TABLES = [
     Table(
@@ -56,3 +104,38 @@ TABLES = [
     )
     for name, reuse, goal in (("drvi", "everywhere", 1.4), ("drvi-per-split", "nowhere", 1))
 ]
+TABLES += [
+    Table(
+        name,
+        "cells, splits, hidden, genes, genes in a step",
+        [(128, 32, 128, 2000, 2000), (128, 128, 128, 2000, 2000), (128, 32, 128, 10000, 1000)],
+        functools.partial(_drvi_py, reuse=reuse),
+        ["plain"],
+        backends=False,
+        targets=[Target("plain", "train", goal)],
+    )
+    for name, reuse, goal in (("drvi-py", "everywhere", 2), ("drvi-py-per-split", "nowhere", 1))
+]
+TABLES += [
+    Table(
+        name,
+        "rows, k, features, width",
+        [(256, 32, 50, width) for width in (128, 512)],
+        functools.partial(_pytabkit, arch_type=arch_type),
+        ["plain"],
+        backends=False,
+        targets=[Target("plain", "train", 3)],
+    )
+    for name, arch_type in (("pytabkit", "tabm"), ("pytabkit-mini", "tabm-mini"))
+]
+TABLES.append(
+    Table(
+        "packed",
+        "rows, members, features, width",
+        [(32, 4, 50, 64), (256, 4, 50, 256), (1024, 8, 100, 512)],
+        _packed,
+        ["plain"],
+        backends=False,
+        targets=[Target("plain", "train", 1, every_shape=True)],
+    )
+)

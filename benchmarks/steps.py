@@ -45,7 +45,7 @@ def squared_error(target: Tensor) -> Loss:
     return lambda y: nn.functional.mse_loss(y, target.to(y.dtype).expand_as(y))
 
 
-def _case(model: nn.Module, x: Tensor, target: Tensor, flops: float) -> Case:
+def model_case(model: nn.Module, x: Tensor, target: Tensor, flops: float) -> Case:
     loss, build = squared_error(target), functools.partial(copy.deepcopy, model)
     exact = build().double().eval()
     builders = ours(build, loss, x) | {"plain": lambda: trained(build(), loss, x)}
@@ -61,7 +61,7 @@ def _tabm(shape: Shape, like: dict[str, Any], arch_type: str) -> Case:
     )
     x, target = torch.randn(rows, features, **like), torch.randn(rows, 1, 1, **like)
     flops = 2.0 * rows * members * width * (features + (len(model.backbone.blocks) - 1) * width)
-    return _case(model.to(**like), x, target, flops)
+    return model_case(model.to(**like), x, target, flops)
 
 
 def mlp(widths: list[int], after: Callable[[int], list[nn.Module]]) -> nn.Sequential:
@@ -77,7 +77,7 @@ def flops_of(rows: int, widths: list[int]) -> float:
 def _single(shape: Shape, like: dict[str, Any], after: Callable[[int], list[nn.Module]]) -> Case:
     rows, *widths = shape
     x, target = torch.randn(rows, widths[0], **like), torch.randn(rows, widths[-1], **like)
-    return _case(mlp(widths, after).to(**like), x, target, flops_of(rows, widths))
+    return model_case(mlp(widths, after).to(**like), x, target, flops_of(rows, widths))
 
 
 def _layer_norm(shape: Shape, like: dict[str, Any]) -> Case:

@@ -83,12 +83,10 @@ void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
   if (!into.weight || into.weight.is_dense()) {
     job.weight_grad = call.matrices_of(into.weight, call.outputs, call.inputs);
   } else {
-    // The gradient's transpose is contiguous, and equals x.T @ dy.
     expect_sense(!call.has_scales);
-    OuterProduct mirrored = transposed(outer_product_of(call, dy));
-    std::swap(mirrored.x, mirrored.dy);
-    mirrored.weight_grad = call.matrices_of(into.weight.transposed(), call.inputs, call.outputs);
-    run(kernels, mirrored);
+    OuterProduct other = mirrored(outer_product_of(call, dy));
+    other.weight_grad = call.matrices_of(into.weight.transposed(), call.inputs, call.outputs);
+    run(kernels, other);
   }
   if (job.weight_grad || job.r_grad || job.s_grad || job.bias_grad) run(kernels, job);
 }
@@ -121,7 +119,10 @@ void reduction_backward(const Kernels& kernels, const Call& call, const Tensor& 
   job.dy = {static_cast<float*>(dy.data), 0, dy.strides[0], dy.strides[1]};
   job.x_grad = call.is_stacked() ? into.x.dense({rows / groups, groups, job.inputs})
                                  : into.x.dense({rows, job.inputs});
-  job.weight_grad = call.matrices_of(into.weight, job.outputs, job.inputs);
+  job.transposes_weight_grad = into.weight && !into.weight.is_dense();
+  job.weight_grad = job.transposes_weight_grad
+                        ? call.matrices_of(into.weight.transposed(), job.inputs, job.outputs)
+                        : call.matrices_of(into.weight, job.outputs, job.inputs);
   job.bias_grad = into.bias.dense({groups, job.outputs});
   run(kernels, job);
 }

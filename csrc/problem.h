@@ -127,6 +127,12 @@ Job transposed(Job job) {
   return job;
 }
 
+// The job that gives the transpose of the weight's gradient, x.T @ dy. It must have no scales.
+inline OuterProduct mirrored(OuterProduct job) {
+  std::swap(job.x, job.dy);
+  return transposed(job);
+}
+
 // Where a task leaves the small gradients. They are sums over all rows: in double, their error does
 // not grow with the batch.
 struct OuterSums {
@@ -145,6 +151,7 @@ struct Reduction {
   const float* bias;
   float *y, *exp_sums;  // The forward logsumexp works in the second, which is as large as y.
   float *x_grad, *weight_grad, *bias_grad;
+  bool transposes_weight_grad;  // Each of its matrices is then (inputs, outputs).
 };
 
 constexpr Index kChunkColumns = 256;  // A task holds this many columns of z at a time.

@@ -56,6 +56,21 @@ def test_enormous_logits_that_were_saved_in_another_layout(backend, layout):
     assert_close(bias_grad.sum(0), x.new_full((300,), 5))
 
 
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
+@pytest.mark.parametrize("weight_shape", [(3, 70, 300), (70, 300), (3, 2, 70), (3, 70, 2)], ids=str)
+@pytest.mark.parametrize("subset", [None, [1, 0, 1, -1]], ids=str)
+@pytest.mark.parametrize("stacks", [None, [2, 0, 2]], ids=str)
+def test_a_transposed_weight(backend_or_tile, reduce, weight_shape, subset, stacks):
+    randn, options = backend_or_tile.randn, {"output_subset": subset, "stack_subset": stacks}
+    operands = randn(100, 3, weight_shape[-2]), randn(weight_shape).mT, randn(3, weight_shape[-1])
+    with threads(3):
+        assert_as_accurate_as_torch(
+            functools.partial(stacked_linear, reduce=reduce, **options),
+            functools.partial(stacked_loop, reduce=reduce, **options),
+            operands,
+        )
+
+
 def test_every_mixture_of_special_values(backend_or_tile):
     values = [0, 1, -200, 3e38, -3e38, math.inf, -math.inf, math.nan]
     bias = torch.tensor(list(itertools.product(values, repeat=3))).T.to(backend_or_tile.device)

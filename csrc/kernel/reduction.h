@@ -233,7 +233,12 @@ class ReductionTask {
     outer.weight_grad = job_.weight_grad;
     if (!job_.weights.shared) outer.weight_grad += chunk_.first_group * job_.outputs * job_.inputs;
     outer.adds_to_first = adds_to_first;
-    outer_product_task(outer, {}, chunk_.task(block_, job_.inputs), &scratch_.outer);
+    Task task = chunk_.task(block_, job_.inputs);
+    if (job_.transposes_weight_grad) {
+      outer = mirrored(outer);
+      std::swap(task.outputs, task.inputs);
+    }
+    outer_product_task(outer, {}, task, &scratch_.outer);
   }
 
   void add_to_bias_grad() {

@@ -33,7 +33,12 @@ def of_outputs(
             f"expected output_subset to have one dimension, got shape {tuple(key.shape)}"
         )
     if not picks:
-        return weight.index_select(-2, key), None if bias is None else bias.index_select(-1, key)
+        bias = None if bias is None else bias.index_select(-1, key)
+        if weight.is_cpu and surely(weight.stride(-2) < weight.stride(-1)):
+            # A transposed weight, and so its gradient, keeps its order in memory. Along the last
+            # dimension, `gather` is several times faster than `index_select`.
+            return weight.mT.gather(-1, key.long().expand(*weight.mT.shape[:-1], -1)).mT, bias
+        return weight.index_select(-2, key), bias
     key = _to_keep(key)
     return weight[..., key, :], None if bias is None else bias[..., key]
 

@@ -42,7 +42,7 @@ def forms_of_gradients(spec: Spec, signature: Signature) -> list[Form]:
     """Each gets the order of its operand in memory, so that autograd need not copy it."""
     x, weight, is_product = signature.x_strides, signature.weight_strides, not spec.epilogue.fold
     is_stack_major = is_product and spec.layout == "stacked" and surely(x[0] < x[1])
-    is_transposed = is_product and not signature.has_scales and surely(weight[-2] < weight[-1])
+    is_transposed = not signature.has_scales and surely(weight[-2] < weight[-1])
     outputs, inputs = signature.weight_shape[-2:]
     return [
         _form(signature.x_shape, swapped=0 if is_stack_major else None),

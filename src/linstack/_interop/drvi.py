@@ -78,7 +78,7 @@ def scvi_layers(module: Any, x: Tensor, *cat_list: object, **kwargs: object) -> 
             starts += _present(block)[:1]
 
     def is_linear_layer(part: Any) -> bool:
-        return has_covariates and module._is_linear_layer(_first_of(part))
+        return module._is_linear_layer(_first_of(part))
 
     blocks = _in_runs(module, starts)
     fused = _stand_in(module, fc_layers=blocks, _is_linear_layer=is_linear_layer)

@@ -35,7 +35,12 @@ class Passes:
     ) -> None:
         (x, weight, r, s, _, routing), call = operands, (spec, self._target)
         if spec.epilogue.fold:
-            return head.backward(call, operands, y, dy, into)
+            if into.weight is None or into.weight.is_contiguous():
+                return head.backward(call, operands, y, dy, into)
+            dweight = into.weight.new_empty(into.weight.shape)
+            head.backward(call, operands, y, dy, into._replace(weight=dweight))
+            into.weight.copy_(dweight)
+            return None
         sort = (None, None) if routing is None else sort_rows(routing, spec.groups)
         if into.x is not None:
             is_shared = spec.layout == "stacked" and into.x.shape[1] < spec.groups
