@@ -7,12 +7,13 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 WORKERS := -n auto --maxprocesses 8 --dist loadgroup
 # These need large packages or much memory, and have targets of their own.
-TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi drvi_py pytabkit pretrained large)
+TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi drvi_py pytabkit pretrained experts large)
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi everything-installed quick test test-drvi test-pytabkit test-pretrained \
 	test-large test-oldest sanitize sanitize-quick lint dist cross demo demo-drvi bench \
-	bench-quick bench-steps bench-any bench-models bench-fits gpu gpu-counts
+	bench-quick bench-steps bench-any bench-models bench-mixed bench-experts bench-fits \
+	gpu gpu-counts
 
 setup: $(VENV)/.linstack
 
@@ -66,7 +67,7 @@ test-pytabkit: scvi
 	$(PYTEST) tests/test_pytabkit.py
 
 test-pretrained: setup $(VENV)/.transformers
-	$(PYTEST) tests/test_pretrained.py
+	$(PYTEST) tests/test_pretrained.py tests/test_experts.py
 
 test-large: setup
 	$(PYTEST) tests/test_large.py
@@ -94,7 +95,7 @@ sanitize sanitize-quick: setup
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(PYTEST) $(WORKERS) --capture=sys -k '$(ON_THE_KERNEL) and not $(ABOUT_MEMORY)' \
-		$(patsubst %,tests/test_%.py,values reduce indices errors limits chains fast_dropout sanitizers)
+		$(patsubst %,tests/test_%.py,values reduce indices errors limits chains fast_dropout bfloat16 gates sanitizers)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -151,6 +152,15 @@ bench-any: setup
 MODELS := drvi drvi-per-split drvi-py drvi-py-per-split pytabkit pytabkit-mini packed
 bench-models: scvi
 	$(BIN)/python -m benchmarks $(MODELS) --seconds 2 --output results/models.md
+
+MIXED := $(patsubst %,%-autocast,dense rank-1 tabm drvi)
+bench-mixed: scvi
+	$(BIN)/python -m benchmarks $(MIXED) --seconds 1 --output results/mixed.md
+
+bench-experts: setup $(VENV)/.transformers
+	$(BIN)/python -m benchmarks experts adapters --seconds 1 --output results/experts.md
+	$(BIN)/python -m benchmarks experts adapters --seconds 1 --dtype bfloat16 \
+		--output results/experts-bfloat16.md
 
 bench-fits: scvi
 	$(BIN)/python -m benchmarks.fits

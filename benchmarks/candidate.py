@@ -42,6 +42,11 @@ class Candidate:
         compiled = {name: torch.compile(f, dynamic=False) for name, f in calls.items() if f}
         return dataclasses.replace(self, **compiled)
 
+    def under_autocast(self) -> "Candidate":
+        autocast = torch.autocast(self.x.device.type, torch.bfloat16)
+        calls = {"call": self.call, "without_noise": self.without_noise}
+        return dataclasses.replace(self, **{name: autocast(f) for name, f in calls.items() if f})
+
     def without_optimizer(self) -> "Candidate":
         if self.optimizer is None:
             return self
@@ -60,6 +65,7 @@ class Case:
     expected: Callable[[Tensor], Tensor]  # of a candidate's x, in float64
     flops: float  # of the forward pass
     operand_mib: float | None = None
+    tolerance: float | None = None  # of the check, if the dtype of x does not tell it
 
     def candidate(self, name: str) -> Candidate:
         """One of the builders', or one of those "compiled"."""

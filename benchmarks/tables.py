@@ -7,6 +7,8 @@ from . import (
     critics,
     dense,
     ensembles,
+    experts,
+    mixed,
     models,
     rank_one,
     reduction,
@@ -36,4 +38,7 @@ LAYERS = [
     rank_one.RANK_ONE_SCALING,
 ]
 STEPS = [*steps.TABM, *critics.TABLES, *steps.SINGLE]
-TABLES = {table.name: table for table in LAYERS + STEPS + any_model.TABLES + models.TABLES}
+TABLES = {
+    table.name: table
+    for table in LAYERS + STEPS + any_model.TABLES + models.TABLES + mixed.TABLES + experts.TABLES
+}

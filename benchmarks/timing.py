@@ -33,7 +33,7 @@ def check(name: str, candidate: Candidate, case: Case) -> None:
             worst_rows = difference.flatten(1).norm(dim=1).topk(len(got) // 32).indices
             difference[worst_rows] = 0
         error = difference.norm() / want.norm()
-        if got.shape != want.shape or not error < _TOLERANCE[x.dtype]:
+        if got.shape != want.shape or not error < (case.tolerance or _TOLERANCE[x.dtype]):
             raise AssertionError(f"{name} is wrong: relative error {error:.1e}")
 
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "problem.h"
+#include "sorted_rows.h"
 #include "tensor.h"
 
 namespace linstack {
@@ -32,6 +33,7 @@ class Call {
   Weights weights;
   const float *r, *s, *bias;
   bool has_scales;  // The address of an empty r or s may be null.
+  bool may_round;   // Whether the factors of a product may be rounded to bfloat16.
 
   Call(PyObject* spec, PyObject* operands) : x_tensor("x", LINSTACK_ATTRIBUTE(operands, x).get()) {
     read_fold(LINSTACK_ATTRIBUTE(spec, epilogue).get());
@@ -46,6 +48,8 @@ class Call {
     r = vectors_of(r_tensor, inputs);
     s = vectors_of(s_tensor, outputs);
     bias = vectors_of(Tensor("bias", LINSTACK_ATTRIBUTE(operands, bias).get()), outputs);
+    may_round = x.data.is_narrow() || weights.data.is_narrow() ||
+                LINSTACK_ATTRIBUTE(spec, mixed).get() != Py_None;
   }
 
   bool is_stacked() const { return x_tensor.rank == 3; }
@@ -53,11 +57,13 @@ class Call {
   // A tensor that has the rows of x.
   Rows rows_of(const Tensor& tensor, Index columns) const {
     if (!tensor) return {};
-    float* data = static_cast<float*>(tensor.data);
+    const Address data = tensor.data;
     const Index* strides = tensor.strides;
     if (!is_stacked()) {
       tensor.expect_shape({x_tensor.sizes[0], columns});
-      return {data, grouping.run * strides[0], strides[0], columns > 1 ? strides[1] : 1};
+      const Index column_stride = columns > 1 ? strides[1] : 1;
+      if (cycle_) return {data, strides[0], cycle_ * strides[0], column_stride};
+      return {data, grouping.run * strides[0], strides[0], column_stride};
     }
     const bool shared = tensor.sizes[1] == 1;
     tensor.expect_shape({x_tensor.sizes[0], shared ? 1 : grouping.groups, columns});
@@ -65,7 +71,7 @@ class Call {
   }
 
   // A contiguous matrix of this size for each of the weights.
-  float* matrices_of(const Tensor& tensor, Index rows, Index columns) const {
+  Address matrices_of(const Tensor& tensor, Index rows, Index columns) const {
     return weights.shared ? tensor.dense({rows, columns})
                           : tensor.dense({grouping.groups, rows, columns});
   }
@@ -91,40 +97,28 @@ class Call {
     grouping = is_stacked() ? Grouping{groups, rows, rows * groups, nullptr, nullptr}
                             : Grouping{groups, run, rows, nullptr, nullptr};
     if (routing != Py_None) {
-      sort_rows(Tensor("index", LINSTACK_ATTRIBUTE(routing, index).get(), dlpack::kInt64));
+      read_routing(routing, LINSTACK_ATTRIBUTE(spec, ignores).get() == Py_True);
     } else if (grouping.total > 2 * groups * grouping.run) {
       x_tensor.fail("have at most " + std::to_string(2 * groups * run) + " rows, got " +
                     std::to_string(rows));
     }
   }
 
-  // A stable counting sort of the rows by their group.
-  void sort_rows(const Tensor& index) {
-    const Index rows = x_tensor.sizes[0], groups = grouping.groups;
+  // Where an entry of the index has several rows, those are a segment.
+  void read_routing(PyObject* routing, bool ignores) {
+    const Tensor index("index", LINSTACK_ATTRIBUTE(routing, index).get(), dlpack::kInt64);
+    const Index rows = x_tensor.sizes[0], entries = index.sizes[0], run = grouping.run;
     x_tensor.expect_shape({rows, x_tensor.sizes[1]});
-    index.expect_shape({rows});
-    const auto* values = static_cast<const Index*>(index.data);
-    starts_.assign(groups + 2, 0);
-    for (Index row = 0; row < rows; ++row) {
-      const Index group = values[row * index.strides[0]];
-      if (group < 0 || group >= groups)
-        index.fail("lie below " + std::to_string(groups) + ", got " + std::to_string(group));
-      ++starts_[group + 2];
-    }
-    Index empty_groups = 0, most_rows = 0, total = 0;
-    for (Index group = 0; group < groups; ++group) {
-      const Index count = starts_[group + 2];
-      empty_groups += count == 0;
-      most_rows = std::max(most_rows, count);
-      starts_[group + 2] = total += count;
-    }
-    grouping.empty_groups = empty_groups;
-    grouping.most_rows = most_rows;
-    order_.resize(rows);
-    for (Index row = 0; row < rows; ++row)
-      order_[starts_[values[row * index.strides[0]] + 1]++] = row;
-    grouping.order = order_.data();
-    grouping.starts = starts_.data();
+    const bool fits = run == 1 ? entries > 0 && rows > 0 && rows % entries == 0
+                               : run > 1 && rows % run == 0 && rows / run == entries;
+    index.expect_shape({fits && fold == Fold::kNone ? entries : rows});
+    const SortedRows& sorted = sort_.of(routing, index, grouping.groups, ignores);
+    grouping.run = entries == rows ? 0 : rows / entries;
+    cycle_ = run == 1 && grouping.run ? entries : 0;
+    grouping.empty_groups = sorted.empty_groups;
+    grouping.most_rows = sorted.most_entries * std::max<Index>(grouping.run, 1);
+    grouping.order = sorted.order.data();
+    grouping.starts = sorted.starts.data();
   }
 
   void read_weights(const Tensor& weight) {
@@ -134,7 +128,7 @@ class Call {
     const bool shared = weight.rank != 3;
     shared ? weight.expect_shape({outputs, inputs})
            : weight.expect_shape({grouping.groups, outputs, inputs});
-    weights = {static_cast<float*>(weight.data), shared ? 0 : weight.strides[0],
+    weights = {weight.data, shared ? 0 : weight.strides[0],
                weight.strides[last - 1], weight.strides[last], shared};
   }
 
@@ -144,7 +138,8 @@ class Call {
     return tensor.dense_or_copied(copies_);
   }
 
-  std::vector<Index> order_, starts_;
+  SharedSort sort_;
+  Index cycle_ = 0;  // If this is set, the index repeats after as many rows.
   std::vector<std::vector<float>> copies_;
 };
 

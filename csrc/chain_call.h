@@ -25,6 +25,7 @@ class ChainCall {
   Rows x;
   std::vector<Step> steps;
   std::vector<Stage> stages;
+  bool may_round = false;  // Whether the factors of its products may be rounded to bfloat16.
 
   // `result` is y or its gradient. It says how many groups there are, as x may have one for all.
   ChainCall(PyObject* codes, PyObject* x_object, PyObject* tensors, const Tensor& result) {
@@ -36,7 +37,7 @@ class ChainCall {
     groups = result.sizes[1];
     Index width = x_tensor.sizes[2];
     x_tensor.expect_shape({rows, x_tensor.sizes[1] == 1 ? 1 : groups, width});
-    x = {static_cast<float*>(x_tensor.data), x_tensor.sizes[1] == 1 ? 0 : x_tensor.strides[1],
+    x = {x_tensor.data, x_tensor.sizes[1] == 1 ? 0 : x_tensor.strides[1],
          x_tensor.strides[0], width > 1 ? x_tensor.strides[2] : 1};
 
     const Py_ssize_t count = PyTuple_Size(codes);
@@ -49,6 +50,7 @@ class ChainCall {
           steps.emplace_back(read_step(at, item(codes, at), item(tensors, at), width));
       width = step.outputs;
       if (step.is_product()) {
+        may_round |= step.number == 1;
         stages.push_back({at + 1, 0, width, {}});
       } else if (++stages.back().count > kMostRowSteps || width > kWidestRow) {
         throw std::runtime_error("the kernel does not compute so many or so wide steps in a row");
@@ -64,7 +66,7 @@ class ChainCall {
       const Index stride = padded(stages[at].width), start = static_cast<Index>(floats);
       floats += static_cast<double>(rows) * groups * stride;
       if (floats > kept.count()) kept.fail("have room for the products, got fewer elements");
-      stages[at].kept = {kept.dense({kept.sizes[0]}) + start, rows * stride, stride, 1};
+      stages[at].kept = {kept.dense_floats({kept.sizes[0]}) + start, rows * stride, stride, 1};
     }
   }
 
@@ -72,7 +74,7 @@ class ChainCall {
   Rows rows_of(const Tensor& tensor, Index width) const {
     if (!tensor) return {};
     tensor.expect_shape({rows, groups, width});
-    return {static_cast<float*>(tensor.data), tensor.strides[1], tensor.strides[0],
+    return {tensor.data, tensor.strides[1], tensor.strides[0],
             width > 1 ? tensor.strides[2] : 1};
   }
 
@@ -119,14 +121,14 @@ class ChainCall {
     } else if (step.kind == Kind::kMaskedDropout) {
       const Tensor mask("a mask", tensor, dlpack::kUint8);
       mask.expect_shape({rows, groups, width});
-      step.mask = static_cast<const std::uint8_t*>(mask.data);
+      step.mask = mask.data.as<std::uint8_t>();
       std::copy_n(mask.strides, 3, step.mask_strides);
     } else if (step.kind == Kind::kSeededDropout) {
       const Tensor seed("a seed", tensor, dlpack::kInt64);
       seed.expect_shape({1});
       if (!(step.number >= 0 && step.number < 1))
         throw std::runtime_error("expected p in [0, 1), got " + std::to_string(step.number));
-      step.key = mixed(*static_cast<const std::uint64_t*>(seed.data) + position * kGoldenStep);
+      step.key = mixed(*seed.data.as<std::uint64_t>() + position * kGoldenStep);
     }
     return step;
   }
@@ -139,7 +141,7 @@ class ChainCall {
     step.shared ? weight.expect_shape({step.outputs, step.inputs})
                 : weight.expect_shape({groups, step.outputs, step.inputs});
     if (step.outputs == 0) weight.fail("have outputs, got none");
-    step.weights = {static_cast<float*>(weight.data), step.shared ? 0 : weight.strides[0],
+    step.weights = {weight.data, step.shared ? 0 : weight.strides[0],
                     weight.strides[last - 1], weight.strides[last], step.shared};
   }
 

@@ -12,7 +12,7 @@ struct Type {
   std::uint8_t code, bits;
   std::uint16_t lanes;
 };
-constexpr Type kInt64{0, 64, 1}, kUint8{1, 8, 1}, kFloat32{2, 32, 1};
+constexpr Type kInt64{0, 64, 1}, kUint8{1, 8, 1}, kFloat32{2, 32, 1}, kBfloat16{4, 16, 1};
 
 struct Tensor {
   void* data;

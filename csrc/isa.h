@@ -12,8 +12,12 @@
 // LINSTACK_PORTABLE compiles every tile shape as plain C++, so that any machine can test them all.
 #if defined(LINSTACK_PORTABLE)
 #define LINSTACK_HAS_X86_TILES
+#define LINSTACK_HAS_PAIRED_TILE
 #define LINSTACK_HAS_NEON_TILE
 #elif defined(__x86_64__)
+#if defined(__clang__) || __GNUC__ >= 11
+#define LINSTACK_HAS_PAIRED_TILE
+#endif
 #define LINSTACK_HAS_X86_TILES
 #define LINSTACK_X86_INTRINSICS
 #include <immintrin.h>
@@ -39,7 +43,7 @@
 
 namespace linstack {
 
-extern const Kernels kAvx512, kAvx2, kNeon;
+extern const Kernels kAvx512, kAvx512InPairs, kAvx2, kNeon;
 
 // Widest first.
 inline std::vector<const Kernels*> usable_kernels() {
@@ -56,6 +60,16 @@ inline std::vector<const Kernels*> usable_kernels() {
   usable.push_back(&kNeon);
 #endif
   return usable;
+}
+
+// What takes the place of usable `kernels` in a call that may round its factors to bfloat16.
+inline const Kernels& for_bfloat16(const Kernels& kernels) {
+#if defined(LINSTACK_PORTABLE)
+  if (&kernels == &kAvx512) return kAvx512InPairs;
+#elif defined(LINSTACK_HAS_PAIRED_TILE)
+  if (&kernels == &kAvx512 && __builtin_cpu_supports("avx512bf16")) return kAvx512InPairs;
+#endif
+  return kernels;
 }
 
 }  // namespace linstack

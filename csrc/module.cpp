@@ -13,6 +13,11 @@ namespace {
 
 const std::vector<const Kernels*> kUsable = usable_kernels();
 
+const Kernels& kernels_for(PyObject* index, bool may_round) {
+  const Kernels& kernels = *kUsable.at(to_index(index));
+  return may_round ? for_bfloat16(kernels) : kernels;
+}
+
 class WithoutGil {
  public:
   ~WithoutGil() { PyEval_RestoreThread(state_); }
@@ -22,38 +27,38 @@ class WithoutGil {
 };
 
 void call_forward(PyObject* const* args) {
-  const Kernels& kernels = *kUsable.at(to_index(args[0]));
   const Call call(args[1], args[2]);
   const Tensor y("the result", args[3]);
+  const Kernels& kernels = kernels_for(args[0], call.may_round);
   const WithoutGil released;
   forward(kernels, call, y);
 }
 
 void call_backward(PyObject* const* args) {
-  const Kernels& kernels = *kUsable.at(to_index(args[0]));
   const Call call(args[1], args[2]);
   const Tensor y("the result", args[3]), dy("the output's gradient", args[4]);
   const Gradients into(args[5]);
+  const Kernels& kernels = kernels_for(args[0], call.may_round);
   const WithoutGil released;
   backward(kernels, call, y, dy, into);
 }
 
 void call_chain_forward(PyObject* const* args) {
-  const Kernels& kernels = *kUsable.at(to_index(args[0]));
   const Tensor y = Tensor("the result", args[6]).grouped();
   ChainCall call(args[1], args[2], args[3], y);
   call.keep(args[4], Tensor("what is kept", args[5]));
+  const Kernels& kernels = kernels_for(args[0], call.may_round);
   const WithoutGil released;
   forward(kernels, call, y);
 }
 
 void call_chain_backward(PyObject* const* args) {
-  const Kernels& kernels = *kUsable.at(to_index(args[0]));
   const Tensor dy = Tensor("the output's gradient", args[6]).grouped();
   const Tensor dx = Tensor("the gradient of x", args[7]).grouped();
   ChainCall call(args[1], args[2], args[3], dy);
   call.keep(args[4], Tensor("what is kept", args[5]));
   call.want(args[8]);
+  const Kernels& kernels = kernels_for(args[0], call.may_round);
   const WithoutGil released;
   backward(kernels, call, dy, dx);
 }

@@ -12,12 +12,12 @@
 namespace linstack {
 
 // Page faults can take a third of the time that it takes to fill a large fresh tensor.
-inline void ask_for_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] Index floats) {
+inline void ask_for_huge_pages([[maybe_unused]] Address data, [[maybe_unused]] Index numbers) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<std::uintptr_t>(data);
+  const auto start = reinterpret_cast<std::uintptr_t>(data.as<char>());
   const std::uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
-  const std::uintptr_t last = (start + floats * sizeof(float)) / kHugePage * kHugePage;
+  const std::uintptr_t last = (start + numbers * data.number_size()) / kHugePage * kHugePage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }

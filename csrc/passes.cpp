@@ -1,6 +1,7 @@
 #include "passes.h"
 
 #include "pages.h"
+#include "partials.h"
 #include "schedule.h"
 
 namespace linstack {
@@ -22,12 +23,28 @@ Product product_of(const Call& call) {
   return job;
 }
 
-void set_result(Product& job, const Call& call, const Tensor& result) {
+// No task writes the rows that a routing ignores.
+void clear_ignored(const Grouping& grouping, const Rows& rows, Index width) {
+  if (!grouping.starts || !rows.data) return;
+  const Index ignored = grouping.groups;
+  for (Index position = 0; position < grouping.count(ignored); ++position)
+    rows.at(grouping.run_at(ignored, position, 1), 0).clear(width);
+}
+
+void run_into(const Kernels& kernels, Product job, const Call& call, const Tensor& result) {
   job.y = call.rows_of(result, job.outputs);
   job.summed = result.rank == 3 && result.sizes[1] < job.grouping.groups;
   expect_sense(!(job.summed && job.bias));
   if (result.count() > 0 && job.y.column_stride != 1) result.fail("have contiguous rows");
   ask_for_huge_pages(result.data, result.count());
+  if (job.summed && result.data.is_narrow()) {
+    const Partials<float> sums(result.dense({result.sizes[0], 1, job.outputs}), result.count(), 1);
+    job.y.data = sums.copy(0);
+    run(kernels, job);
+    return add_up(sums);
+  }
+  run(kernels, job);
+  clear_ignored(job.grouping, job.y, job.outputs);
 }
 
 // dy.T @ x, with nowhere to put the results yet.
@@ -56,26 +73,28 @@ bool sums_scale_gradients_from_rows(const Call& call) {
 void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
                       const Gradients& into) {
   const Index groups = call.grouping.groups;
-  float* r_grad = into.r.dense({groups, call.inputs});
-  float* s_grad = into.s.dense({groups, call.outputs});
+  const Address r_grad = into.r.dense({groups, call.inputs});
+  const Address s_grad = into.s.dense({groups, call.outputs});
   expect_sense(call.has_scales || !(into.r || into.s));
   const bool from_rows = sums_scale_gradients_from_rows(call);
+  const Partials<float> r_sums(from_rows ? r_grad : nullptr, groups * call.inputs, 1);
+  const Partials<float> s_sums(from_rows ? s_grad : nullptr, groups * call.outputs, 1);
 
-  if (into.x || (from_rows && r_grad)) {
+  if (into.x || r_sums.copy(0)) {
     Product job = transposed(product_of(call));
     job.x = dy;
     job.input_scale = call.s;
     job.output_scale = call.r;
-    set_result(job, call, into.x);
-    if (from_rows && r_grad) job.against = call.x, job.column_sums = r_grad;
-    run(kernels, job);
+    if (r_sums.copy(0)) job.against = call.x, job.column_sums = r_sums.copy(0);
+    run_into(kernels, job, call, into.x);
   }
-  if (from_rows && s_grad) {
+  if (s_sums.copy(0)) {
     Product job = product_of(call);
     job.against = dy;
-    job.column_sums = s_grad;
+    job.column_sums = s_sums.copy(0);
     run(kernels, job);
   }
+  add_up(r_sums, s_sums);
 
   OuterProduct job = outer_product_of(call, dy);
   if (!from_rows) job.r_grad = r_grad, job.s_grad = s_grad;
@@ -110,13 +129,25 @@ Reduction reduction_of(const Call& call, const Tensor& result) {
   return job;
 }
 
-void reduction_backward(const Kernels& kernels, const Call& call, const Tensor& y, const Tensor& dy,
+// Each term of a sum has the gradient of its result, so this is a product's backward pass.
+void sum_backward(const Kernels& kernels, const Call& call, const Tensor& dy,
+                  const Gradients& into) {
+  const Reduction job = reduction_of(call, dy);
+  std::vector<Index> offsets(call.is_stacked() ? 0 : job.grouping.total);
+  for (Index row = 0; row < static_cast<Index>(offsets.size()); ++row)
+    offsets[row] = row / job.terms * dy.strides[0];
+  const Index column_stride = job.outputs > 1 ? dy.strides[1] : 1;
+  const Index* listed = call.is_stacked() ? nullptr : offsets.data();
+  product_backward(kernels, call, {dy.data, 0, dy.strides[0], column_stride, listed}, into);
+}
+
+void logsumexp_backward(const Kernels& kernels, const Call& call, const Tensor& y, const Tensor& dy,
                         const Gradients& into) {
   Reduction job = reduction_of(call, dy);
   const Index rows = job.grouping.total, groups = job.grouping.groups;
-  expect_sense(y || !job.logsumexp);
-  job.y = y.dense({dy.sizes[0], job.outputs});
-  job.dy = {static_cast<float*>(dy.data), 0, dy.strides[0], dy.strides[1]};
+  expect_sense(y && !(job.grouping.starts && job.grouping.count(groups)));
+  job.y = y.dense_floats({dy.sizes[0], job.outputs});
+  job.dy = {dy.data, 0, dy.strides[0], dy.strides[1]};
   job.x_grad = call.is_stacked() ? into.x.dense({rows / groups, groups, job.inputs})
                                  : into.x.dense({rows, job.inputs});
   job.transposes_weight_grad = into.weight && !into.weight.is_dense();
@@ -135,11 +166,10 @@ void forward(const Kernels& kernels, const Call& call, const Tensor& y) {
     Product job = product_of(call);
     job.output_scale = call.s;
     job.bias = call.bias;
-    set_result(job, call, y);
-    return run(kernels, job);
+    return run_into(kernels, job, call, y);
   }
   Reduction job = reduction_of(call, y);
-  job.y = y.dense({y.sizes[0], job.outputs});
+  job.y = y.dense_floats({y.sizes[0], job.outputs});
   run(kernels, job);
 }
 
@@ -147,7 +177,8 @@ void backward(const Kernels& kernels, const Call& call, const Tensor& y, const T
               const Gradients& into) {
   expect_sense(!!dy);
   ask_for_huge_pages(into.weight.data, into.weight.count());
-  if (call.fold != Fold::kNone) return reduction_backward(kernels, call, y, dy, into);
+  if (call.fold == Fold::kLogsumexp) return logsumexp_backward(kernels, call, y, dy, into);
+  if (call.fold == Fold::kSum) return sum_backward(kernels, call, dy, into);
   product_backward(kernels, call, call.rows_of(dy, call.outputs), into);
 }
 

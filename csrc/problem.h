@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace linstack {
+#include "address.h"
 
-using Index = std::int64_t;
+namespace linstack {
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -33,6 +33,7 @@ struct Run {
 // Which rows belong to which group. The rows lie in segments of `run` rows, and segment j belongs
 // to group j % groups; there are at most 2 * groups segments, and the last may be short.
 // Routed rows are listed instead: group g has rows order[starts[g]] to order[starts[g + 1] - 1].
+// If they also have a `run`, that lists whole segments. Group `groups` has the rows to ignore.
 struct Grouping {
   Index groups, run, total;
   const Index* order;
@@ -43,7 +44,7 @@ struct Grouping {
   Index mean_rows() const { return ceil_div(total, std::max<Index>(groups - empty_groups, 1)); }
 
   Index count(Index group) const {
-    if (starts) return starts[group + 1] - starts[group];
+    if (starts) return (starts[group + 1] - starts[group]) * std::max<Index>(run, 1);
     return segment_size(group) + segment_size(group + groups);
   }
 
@@ -59,7 +60,11 @@ struct Grouping {
 
   // The run that starts at a group's row `position` and has at most `limit` rows.
   Run run_at(Index group, Index position, Index limit) const {
-    if (starts) return {group, 0, order[starts[group] + position], 1};
+    if (starts && !run) return {group, 0, order[starts[group] + position], 1};
+    if (starts) {
+      const Index first = position % run;
+      return {group, order[starts[group] + position / run], first, std::min(limit, run - first)};
+    }
     if (position < run) return {group, group, position, std::min(limit, run - position)};
     return {group, group + groups, position - run, limit};
   }
@@ -67,19 +72,19 @@ struct Grouping {
 
 // A matrix whose rows a Grouping divides.
 struct Rows {
-  float* data;
+  Address data;
   Index segment_stride, row_stride, column_stride;
   const Index* offsets = nullptr;  // If set, it says where each routed row lies.
 
-  float* at(const Run& run, Index column) const {
+  Address at(const Run& run, Index column) const {
     if (offsets) return data + (offsets[run.first] + column * column_stride);
-    return data + run.segment * segment_stride + run.first * row_stride + column * column_stride;
+    return data + (run.segment * segment_stride + run.first * row_stride + column * column_stride);
   }
 };
 
 // A matrix for each group, or one that all share.
 struct Weights {
-  const float* data;
+  Address data;
   Index group_stride, output_stride, input_stride;
   bool shared;
 };
@@ -88,7 +93,7 @@ struct Weights {
 // y[g] = z[g] * output_scale[g] + bias[g]
 // column_sums[g] = the sum over the group's rows of z[g] * against[g]
 // The scales, the bias and `column_sums` are contiguous, a row for each group. Whatever is null is
-// left out.
+// left out. A narrow y is rounded once, so nothing may add into it.
 struct Product {
   Grouping grouping;
   Index inputs, outputs;
@@ -114,8 +119,8 @@ struct OuterProduct {
   Rows x, dy;
   Weights weights;
   const float *r, *s;
-  float* weight_grad;
-  float *r_grad, *s_grad, *bias_grad;
+  Address weight_grad;  // If it is narrow, a task must have all the rows of its groups.
+  Address r_grad, s_grad, bias_grad;
   bool adds_to_first;  // The first matrix of weight_grad already holds a partial sum.
 };
 
@@ -140,8 +145,8 @@ struct OuterSums {
 };
 
 // With z[g] = x[g] @ weights[g].T + bias[g], row n of y is the sum or the logsumexp of `terms` rows
-// of z: row n of each group, or the routed rows from n * terms on. Given dy, the gradients are
-// computed instead, from the y of the forward pass. All but x, the weights and dy is contiguous.
+// of z: row n of each group, or the routed rows from n * terms on. Given dy, the gradients of a
+// logsumexp are computed instead, from its y. All but x, the weights and dy is contiguous.
 struct Reduction {
   Grouping grouping;
   Index inputs, outputs, terms;
@@ -150,7 +155,7 @@ struct Reduction {
   Weights weights;
   const float* bias;
   float *y, *exp_sums;  // The forward logsumexp works in the second, which is as large as y.
-  float *x_grad, *weight_grad, *bias_grad;
+  Address x_grad, weight_grad, bias_grad;  // A task gets the first two as floats.
   bool transposes_weight_grad;  // Each of its matrices is then (inputs, outputs).
 };
 
@@ -171,6 +176,7 @@ class Cursor {
 
   // Returns at most `limit` rows. At the end, the run that it returns is empty.
   Run take(Index limit) {
+    if ((limit = std::min(limit, allowance_)) == 0) return {};
     while (left_.size() == 0) {
       if (group_ + 1 >= end_) return {};
       group_ = grouping_->first_with_rows(group_ + 1);
@@ -179,7 +185,16 @@ class Cursor {
     }
     const Run run = grouping_->run_at(group_, left_.begin, std::min(limit, left_.size()));
     left_.begin += run.count;
+    allowance_ -= run.count;
     return run;
+  }
+
+  // A copy that ends after this many rows. This cursor skips them.
+  Cursor split_off(Index rows) {
+    Cursor part = *this;
+    part.allowance_ = rows;
+    for (Run run; rows > 0 && (run = take(rows)).count;) rows -= run.count;
+    return part;
   }
 
   Index left_in_group() const { return left_.size(); }
@@ -189,10 +204,11 @@ class Cursor {
   const Task* task_;
   Index group_, end_;
   Range left_{0, 0};
+  Index allowance_ = INT64_MAX;
 };
 
 // A thread's memory is the kernels' scratch, and then the buffers between the stages of a chain.
-constexpr std::size_t kScratchBytes = 5 << 18, kBufferBytes = 3 << 19;
+constexpr std::size_t kScratchBytes = 6 << 18, kBufferBytes = 3 << 19;
 
 struct RowSteps;
 

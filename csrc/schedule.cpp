@@ -47,12 +47,13 @@ bool has_few_routed_rows(const Grouping& grouping) {
 
 void sum_bias_gradient_in_place(const OuterProduct& job) {
   const Grouping& grouping = job.grouping;
-  std::fill_n(job.bias_grad, grouping.groups * job.outputs, 0.f);
+  float* const sums = job.bias_grad.floats();
+  std::fill_n(sums, grouping.groups * job.outputs, 0.f);
   const Task everything{{0, grouping.groups}, 0, 1, {}, {}};
   Cursor cursor(grouping, everything, everything.groups);
   for (Run row; (row = cursor.take(1)).count;)
     for (Index output = 0; output < job.outputs; ++output)
-      job.bias_grad[row.group * job.outputs + output] += *job.dy.at(row, output);
+      sums[row.group * job.outputs + output] += job.dy.at(row, output).value();
 }
 
 }  // namespace
@@ -80,15 +81,17 @@ void run(const Kernels& kernels, const Product& job) {
 void run(const Kernels& kernels, OuterProduct job) {
   const Index groups = job.grouping.groups;
   if (job.outputs == 0) {
-    if (job.r_grad) std::fill_n(job.r_grad, groups * job.inputs, 0.f);
+    if (job.r_grad) job.r_grad.clear(groups * job.inputs);
     return;
   }
   const bool only_bias = !job.weight_grad && !job.r_grad && !job.s_grad;
-  if (job.bias_grad && has_few_routed_rows(job.grouping)) {
+  if (job.bias_grad && !job.bias_grad.is_narrow() && has_few_routed_rows(job.grouping)) {
     sum_bias_gradient_in_place(job);
     job.bias_grad = nullptr;
     if (only_bias) return;
   }
+  // A task that has all the rows of a matrix can round its part, and so needs no copy in floats.
+  const bool tasks_round = job.weight_grad.is_narrow() && !job.weights.shared;
   const WeightCopies copies(job);
   const auto cost = [&](const Grid& grid) {
     Extent task = grid.task_extent();
@@ -100,17 +103,17 @@ void run(const Kernels& kernels, OuterProduct job) {
            partial_cost(grid, copies.floats, copies.count(grid.cuts));
   };
   const Grid grid =
-      plan(whole(job, {1, 64, 48, kernels.tile_columns}), {true, true, true, !only_bias}, cost);
+      plan(whole(job, {1, 64, 48, kernels.tile_columns}), {true, !tasks_round, true, !only_bias}, cost);
 
   const Cuts& cuts = grid.cuts;
-  const Partials<float> weight(job.weight_grad, copies.floats, copies.count(cuts));
+  const Partials<float> weight(tasks_round ? nullptr : job.weight_grad, copies.floats, copies.count(cuts));
   const Partials<double> r(job.r_grad, groups * job.inputs, cuts[kRows] * cuts[kOutputs]);
   const Partials<double> s(job.s_grad, groups * job.outputs, cuts[kRows] * cuts[kInputs]);
   const Partials<double> bias(job.bias_grad, groups * job.outputs, cuts[kRows]);
   run_tasks(grid.tasks(), grid.threads, [&](Index task, void* scratch) {
     const Cuts at = grid.position(task);
     OuterProduct share = job;
-    share.weight_grad = weight.copy(copies.of(at, cuts));
+    if (!tasks_round) share.weight_grad = weight.copy(copies.of(at, cuts));
     const OuterSums sums{r.copy(at[kRows] * cuts[kOutputs] + at[kOutputs]),
                          s.copy(at[kRows] * cuts[kInputs] + at[kInputs]),
                          at[kInputs] == 0 ? bias.copy(at[kRows]) : nullptr};
@@ -121,14 +124,14 @@ void run(const Kernels& kernels, OuterProduct job) {
 
 void run(const Kernels& kernels, Reduction job) {
   const Index groups = job.grouping.groups, rows = job.grouping.total;
-  const bool backward = job.dy.data;
+  const bool backward = !!job.dy.data;
   std::unique_ptr<float[]> exp_sums;
   if (job.logsumexp && !backward) exp_sums.reset(new float[rows / job.terms * job.outputs]);
   job.exp_sums = exp_sums.get();
 
   const WeightCopies copies(job);
   const Index x_floats = job.x_grad ? rows * job.inputs : 0;
-  const int products = (job.logsumexp || !backward) + !!job.x_grad + !!job.weight_grad;
+  const int products = 1 + !!job.x_grad + !!job.weight_grad;
   const auto cost = [&](const Grid& grid) {
     const Extent task = grid.task_extent();
     const double task_rows = task.groups * task.rows;

@@ -35,7 +35,9 @@ constexpr std::uint64_t kGoldenStep = 0x9e3779b97f4a7c15;
 
 struct Step {
   Kind kind;
-  double number;  // A dropout's p, a norm's eps, or the one option of an activation.
+  // A dropout's p, a norm's eps, or the one option of an activation. That of a product is 1 if its
+  // factors may be rounded to bfloat16.
+  double number;
   Index inputs, outputs;
   bool shared;  // All groups have the same parameter.
   Weights weights;
@@ -43,7 +45,7 @@ struct Step {
   const std::uint8_t* mask;
   Index mask_strides[3];  // By row, by group and by column.
   std::uint64_t key;      // Of a seeded dropout.
-  float* gradient;        // Of the parameter. It is contiguous, or null if nobody wants it.
+  Address gradient;       // Of the parameter. It is contiguous, or null if nobody wants it.
 
   bool is_product() const { return kind <= Kind::kTransposedProduct; }
   Index vector_at(Index group) const { return shared ? 0 : group * outputs; }

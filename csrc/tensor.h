@@ -55,10 +55,11 @@ inline std::string describe(const Index* sizes, std::size_t rank) {
 // Set when the module is attached to torch.
 inline const dlpack::Exchange* torch_tensors = nullptr;
 
-// A CPU tensor of rank 1 to 3, or None. The caller keeps the Python object alive.
+// A CPU tensor of rank 1 to 3, or None. Unless told its type, it is float32 or bfloat16.
+// The caller keeps the Python object alive.
 struct Tensor {
   const char* name;
-  void* data = nullptr;
+  Address data = nullptr;
   int rank = 0;
   Index sizes[3] = {}, strides[3] = {};
 
@@ -67,13 +68,14 @@ struct Tensor {
     if (tensor == Py_None) return;
     dlpack::Tensor view;
     if (torch_tensors->view(tensor, &view) != 0) throw PythonError{};
+    const bool is_number = type.code == dlpack::kFloat32.code;
+    if (is_number && view.type.code == dlpack::kBfloat16.code) type = dlpack::kBfloat16;
     if (view.type.code != type.code || view.type.bits != type.bits ||
         view.device_type != dlpack::kCpu) {
-      PyErr_Format(PyExc_RuntimeError, "expected %s to be torch.%s%d on cpu, got %S on %S", name,
-                   type.code == dlpack::kFloat32.code ? "float"
-                   : type.code == dlpack::kUint8.code ? "uint"
-                                                      : "int",
-                   type.bits, LINSTACK_ATTRIBUTE(tensor, dtype).get(),
+      PyErr_Format(PyExc_RuntimeError, "expected %s to be torch.%s on cpu, got %S on %S", name,
+                   is_number ? "bfloat16 or torch.float32"
+                   : type.code == dlpack::kUint8.code ? "uint8" : "int64",
+                   LINSTACK_ATTRIBUTE(tensor, dtype).get(),
                    LINSTACK_ATTRIBUTE(tensor, device).get());
       throw PythonError{};
     }
@@ -89,7 +91,7 @@ struct Tensor {
     if (elements > kMostElements)
       fail("have at most 2^48 elements, got shape " + describe(sizes, rank));
     const auto address = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
-    data = reinterpret_cast<void*>(address);
+    data = {reinterpret_cast<void*>(address), type.bits / 8};
     // A tensor whose storage was freed reports its bare offset as its address.
     if (address < (std::uintptr_t{1} << 40) && count() > 0) {
       const Owned offset =
@@ -143,24 +145,33 @@ struct Tensor {
   }
 
   // The data of a tensor that must be contiguous and have this shape, or null for None.
-  float* dense(std::initializer_list<Index> shape) const {
+  Address dense(std::initializer_list<Index> shape) const {
     if (!*this) return nullptr;
     expect_shape(shape);
     if (!is_dense()) fail("be contiguous, got strides " + describe(strides, rank));
-    return static_cast<float*>(data);
+    return data;
   }
 
-  // The data of one or more vectors, contiguous. They are small and seldom strided, so then we add
-  // a copy to `copies`.
+  float* dense_floats(std::initializer_list<Index> shape) const {
+    if (data.is_narrow()) fail("be torch.float32, got torch.bfloat16");
+    return dense(shape).floats();
+  }
+
+  // The data of one or more vectors, as contiguous floats. They are small, so if they are strided or
+  // narrow we add a copy to `copies`.
   const float* dense_or_copied(std::vector<std::vector<float>>& copies) const {
-    const float* source = static_cast<const float*>(data);
-    if (is_dense()) return source;
+    if (is_dense() && !data.is_narrow()) return data.floats();
     float* copy = copies.emplace_back(count()).data();
-    const Index width = sizes[rank - 1];
-    for (Index row = 0; row < count() / width; ++row)
-      for (Index at = 0; at < width; ++at)
-        copy[row * width + at] = source[row * strides[0] + at * strides[rank - 1]];
-    return copy;
+    const Index width = sizes[rank - 1], step = strides[rank - 1];
+    for (Index row = 0; row * width < count(); ++row) {
+      const Address source = data + row * strides[0];
+      if (data.is_narrow() && step == 1) {  // A compiler can turn this loop into vectors.
+        for (Index at = 0; at < width; ++at) *copy++ = widened(source.as<Bfloat>()[at]);
+      } else {
+        for (Index at = 0; at < width; ++at) *copy++ = (source + at * step).value();
+      }
+    }
+    return copy - count();
   }
 };
 

@@ -55,6 +55,14 @@ def _routed(**options):
     return lambda layer, x, index: layer(x, stack_subset=index, **options)
 
 
+def _gated(layer, x, index):
+    return layer(x, stack_subset=index, reduce="sum", gates=x[..., 0].sin(), ignore_index=-1)
+
+
+def _for_each_sequence(layer, x, index):
+    return layer(x, stack_subset=index[:, :1], ignore_index=2)
+
+
 def _shared(reduce):
     return lambda layer, x, index: stacked_linear(x, layer.weight, layer.bias, reduce=reduce)
 
@@ -65,6 +73,8 @@ LINEAR = {
     "one input": (_stacks, (2, 1, 4), _plain),
     "subsets": (_stacks, (2, 4), _with(stack_subset=[2, -3], output_subset=[4, 0, 0])),
     "routed": (_stacks, (2, 4), _routed()),
+    "gated": (_stacks, (2, 4), _gated),
+    "adapters": (_stacks, (3, 4), _for_each_sequence),
     "sum": (_stacks, (3, 4), _with(reduce="sum")),
     "logsumexp": (_stacks, (3, 4), _with(reduce="logsumexp")),
     "thin mean": (lambda: linstack.StackedLinearLayer(3, 4, 1), (3, 4), _with(reduce="mean")),

@@ -1,6 +1,7 @@
 """The equations, written without linstack, and the comparison with them in float64."""
 
 import contextlib
+import copy
 import itertools
 import mmap
 import os
@@ -13,6 +14,7 @@ from unittest import mock
 import torch
 from torch.nn import functional as F
 
+import linstack
 from linstack._backends.chain_plan import ChainPlan
 from linstack._backends.kernel_plan import KernelPlan
 
@@ -147,6 +149,33 @@ def assert_as_accurate_as_torch(function, formula, operands, needed=None, layout
             scale = torch.maximum(size.abs().max(), want.abs().max())
             allowed = 4 * (own - want).abs().max() + 2 * torch.finfo(got.dtype).eps * scale
             assert (got - want).abs().max() <= allowed, f"result {position}"
+
+
+def assert_as_accurate_under_autocast(faster, original, x, dtype=torch.bfloat16):
+    """The dtypes are the original's, and the errors against float64 at most about twice its own.
+
+    With None for the dtype there is no autocast. The result is that of `faster`.
+    """
+
+    def step(model, x, context):
+        x = x.detach().requires_grad_()
+        torch.manual_seed(1)
+        with context:
+            y = model(x)
+        dy = torch.linspace(-9, 9, y.numel()).sin().bfloat16().view(y.shape).to(y)
+        return y, *torch.autograd.grad(y, [x, *model.parameters()], dy, retain_graph=True)
+
+    autocast = torch.autocast(x.device.type, dtype, enabled=dtype is not None)
+    ours = step(faster, x, autocast)
+    with linstack.use_backend("aten"):
+        exact = step(copy.deepcopy(original).double(), x.double(), contextlib.nullcontext())
+        plain = step(original, x, autocast)
+    rounding = torch.finfo(dtype or x.dtype).eps
+    for position, (got, own, want) in enumerate(zip(ours, plain, exact, strict=True)):
+        assert (got.shape, got.dtype) == (own.shape, own.dtype), f"result {position}"
+        allowed = 2 * (own - want).norm() + 2 * rounding * want.norm()
+        assert (got - want).norm() <= allowed, f"result {position}"
+    return ours[0]
 
 
 SAVED_LAYOUTS = {

@@ -15,9 +15,14 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 from benchmarks.peers import original_batch_linear, original_stacked
-from linstack import accelerate
+from linstack import accelerate, use_backend
 
-from .support import assert_second_order_matches, choices_of_leaves, ran_on_a_kernel
+from .support import (
+    assert_as_accurate_under_autocast,
+    assert_second_order_matches,
+    choices_of_leaves,
+    ran_on_a_kernel,
+)
 
 FOREIGN = {
     "stacked": (lambda: original_stacked()(3, 20, 30), (8, 3, 20)),
@@ -126,10 +131,16 @@ def test_a_foreign_layer_keeps_its_own_quirks(kind, x_shape, subsets):
 
 
 @foreign
-def test_and_its_own_dtype_under_autocast(build, x_shape):
-    original, x = build(), torch.randn(x_shape)
-    with torch.autocast("cpu"):
-        assert_close(accelerate(copy.deepcopy(original))(x), original(x), rtol=0, atol=0)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize("is_input_narrow", [True, False])
+def test_and_its_own_dtype_under_autocast(build, x_shape, dtype, has_bias, is_input_narrow):
+    original, x = build(), torch.randn(x_shape).to(dtype if is_input_narrow else torch.float32)
+    original.bias = original.bias if has_bias else None
+    faster = accelerate(copy.deepcopy(original))
+    with use_backend("cpu" if dtype == torch.bfloat16 else "aten"):
+        y = assert_as_accurate_under_autocast(faster, original, x, dtype)
+    assert ran_on_a_kernel(y) == (dtype == torch.bfloat16)
 
 
 def test_a_subclass_is_accelerated_unless_it_has_its_own_forward():

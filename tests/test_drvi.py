@@ -95,6 +95,26 @@ def test_other_options(options):
     _assert_same_step(**options)
 
 
+@pytest.mark.parametrize("reuse", ["everywhere", "nowhere"])
+@pytest.mark.parametrize("aggregation", ["logsumexp", "mean"])
+def test_under_autocast_the_decoder_stays_fused_with_its_dtypes(reuse, aggregation):
+    options = {"decoder_reuse_weights": reuse, "split_aggregation": aggregation}
+    options |= {"gene_likelihood": "zinb", "dispersion": "gene-cell"}
+    plain, faster = _model(**options), accelerate(_model(**options))
+    with torch.autocast("cpu"):
+        assert_close(_decode(faster), _decode(plain), atol=0.03, rtol=0.02)
+        assert _is_fused(faster) == (aggregation == "logsumexp" or reuse == "nowhere")
+        assert chains_behind(_decode(faster)[0])
+
+
+def test_training_in_mixed_precision():
+    models = []
+    for prepare in (lambda model: model, accelerate):
+        models.append(prepare(_model(False)))
+        models[-1].train(**TRAINING, precision="bf16-mixed")
+    assert_close(*(m.history["train_loss"].to_numpy(float) for m in models), rtol=5e-3, atol=0)
+
+
 def test_several_samples():
     assert_close(_decode(accelerate(_model()), (3,)), _decode(_model(), (3,)))
 

@@ -106,6 +106,20 @@ def test_other_options(options, folds):
     assert ran_on_a_kernel(_same_step(**options), folds=True) == folds
 
 
+@pytest.mark.parametrize("reuse", ["everywhere", "nowhere"])
+def test_under_autocast(reuse):
+    found = []
+    for prepare in (accelerate, lambda model: model):
+        model = prepare(
+            _model(decoder_reuse_weights=reuse, reconstruction_strategy="random_batch@11")
+        )
+        torch.manual_seed(1)
+        with torch.autocast("cpu"):
+            found.append(model.module(_batch(model))[1]["px_params"]["mean"])
+    assert_close(*found, atol=0.03, rtol=0.02)
+    assert ran_on_a_kernel(found[0], folds=True)
+
+
 def test_a_hook_on_the_head_still_sees_each_split():
     model, shapes = accelerate(_model()), []
     head = model.module.decoder.params_nets["mean"]

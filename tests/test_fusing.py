@@ -17,7 +17,7 @@ from benchmarks.peers import original_batch_linear, original_stacked
 from linstack import accelerate
 from linstack._interop import sequences
 
-from .support import chains_behind, peak_bytes
+from .support import assert_as_accurate_under_autocast, chains_behind, peak_bytes
 from .test_chains import assert_matches_its_layers
 
 
@@ -237,10 +237,32 @@ def test_what_it_cannot_fuse_it_says_once():
 
 
 @models
-def test_under_autocast_the_layers_run_as_before(build, x_shape):
-    model, x = build(), torch.randn(x_shape)
-    with torch.autocast("cpu"):
+@pytest.mark.parametrize("x_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_under_autocast_it_stays_fused_with_the_same_dtypes(build, x_shape, x_dtype, is_compiled):
+    model, x = build(), torch.randn(x_shape).to(x_dtype)
+    fused = accelerate(copy.deepcopy(model))
+    if is_compiled:
+        torch.compiler.reset()
+        model.eval()  # Compiled code need not draw the same masks.
+        fused.eval().compile(fullgraph=True, backend="aot_eager")
+    with linstack.use_backend("cpu"):
+        y = assert_as_accurate_under_autocast(fused, model, x)
+    assert is_compiled or len(chains_behind(y)) == 1
+
+
+def test_under_autocast_to_float16_the_layers_run_as_before():
+    model, x = _mlp(), torch.randn(9, 4)
+    with torch.autocast("cpu", torch.float16):
         assert torch.equal(_seeded(accelerate(copy.deepcopy(model)), x), _seeded(model, x))
+
+
+@pytest.mark.parametrize("name", ["plain", "tabm-mini"])
+def test_under_autocast_triton_gets_the_run_in_one_dtype(triton_backend, name):
+    build, x_shape = MODELS[name]
+    model, x = build().eval().to(triton_backend.device), triton_backend.randn(x_shape)
+    y = assert_as_accurate_under_autocast(accelerate(copy.deepcopy(model)), model, x, torch.float16)
+    assert chains_behind(y)
 
 
 def test_script_and_fx_see_the_layers():

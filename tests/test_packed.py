@@ -12,7 +12,7 @@ import linstack
 from benchmarks.peers import original_packed_layer
 from linstack import accelerate
 
-from .support import ran_on_a_kernel
+from .support import assert_as_accurate_under_autocast, ran_on_a_kernel
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -49,6 +49,12 @@ def test_it_runs_on_the_kernel_also_from_a_pickle_and_leaves_the_rest_to_the_ori
         faster(torch.randn(5, 28))
     sparse = _packed(12, 20, implementation="sparse")
     assert torch.equal(sparse(x), accelerate(sparse)(x))
+
+
+def test_under_autocast():
+    original = _packed(12, 20, last=True)
+    faster = accelerate(copy.deepcopy(original))
+    assert_as_accurate_under_autocast(faster, original, torch.randn(5, 24))
 
 
 def _model(*between):

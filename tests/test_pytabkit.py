@@ -16,7 +16,7 @@ import linstack
 from benchmarks.peers import module_alone
 from linstack import accelerate, auto_accelerate
 
-from .support import chains_behind, plans_behind, ran_on_a_kernel
+from .support import assert_as_accurate_under_autocast, chains_behind, plans_behind, ran_on_a_kernel
 
 pytestmark = pytest.mark.filterwarnings("error:linstack", "error:fast_dropout", "error:.*shared")
 PACKAGES = {
@@ -59,6 +59,17 @@ def test_loss_and_gradients(arch_type, package, share_training_batches):
     y = _assert_same_step(model, torch.randn(12, 5), torch.randint(3, (12, 1)))
     (chain,) = chains_behind(y)
     assert (chain.count("masked dropout"), len(plans_behind(y))) == (2, 2)
+
+
+@architectures
+def test_under_autocast(arch_type):
+    model, tabr = _model(arch_type), tabr_lib.NLinear(3, 4, 5)
+    y = assert_as_accurate_under_autocast(
+        accelerate(copy.deepcopy(model)), model, torch.randn(12, 5)
+    )
+    assert len(chains_behind(y)) == 1
+    with torch.autocast("cpu"):
+        _assert_same_step(tabr, torch.randn(6, 3, 4))
 
 
 def test_embeddings():

@@ -107,10 +107,10 @@ def test_what_surrounds_a_repeated_call_takes_effect(kernel_calls):
     expected = layer(x)
     with linstack.use_backend("aten"):
         assert_close(layer(x), expected)
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), linstack.use_backend("cpu"):
         assert layer(x).dtype == torch.bfloat16
     assert_close(layer(torch.complex(x, -x).conj().imag), expected)
-    assert len(kernel_calls) == 1
+    assert [call.spec.mixed is None for call in kernel_calls] == [True, False]
 
 
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward", "full_backward_pre"])

@@ -124,6 +124,7 @@ def on_drawn_problems(check):
 
         run()
 
+    test.check = check
     return test
 
 

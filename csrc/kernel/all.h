@@ -4,6 +4,7 @@
 
 // clang-format off
 #include "vector.h"
+#include "narrow.h"
 #include "exp.h"
 #include "blocks.h"
 #include "pack.h"

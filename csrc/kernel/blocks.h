@@ -75,9 +75,9 @@ struct Lookahead {
     *end = kZeros.values;
   }
 
-  void add(const float* row, Index size) {
-    const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(row);
-    const std::uintptr_t stop = start + size * sizeof(float);
+  void add(Address row, Index size) {
+    const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(row.as<char>());
+    const std::uintptr_t stop = start + size * row.number_size();
     if (end - lines + size / kLine + 2 > kCapacity) return;
     const float** last = end;
     for (std::uintptr_t line = start & ~std::uintptr_t{63}; line < stop; line += 64)

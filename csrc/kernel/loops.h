@@ -1,21 +1,25 @@
 // Loops for the shapes that the tile fits badly: few rows, few outputs, or few inputs.
 
 // Dot products of `Rows` rows with `Columns` (1 or 4) columns, all contiguous along the depth.
-template <int Rows, int Columns>
-LINSTACK_INLINE void dots(const float* const* rows, const Sink* sinks, const float* columns,
+// In pairs, the rows hold pairs, the columns are read as such, and the depth counts pairs.
+template <int Rows, int Columns, bool kInPairs, class Storage>
+LINSTACK_INLINE void dots(const float* const* rows, const Sink* sinks, const Storage* columns,
                           Index stride, Index column, Index depth) {
   Vector sums[Rows][Columns] = {};
-  const float* first = columns + column * stride;
+  const Storage* first = columns + column * stride;
   for_each_vector(depth, [&](Index k, auto part) LINSTACK_ALWAYS {
     Vector left[Rows];
     LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) left[row] = part.get(rows[row] + k);
     LINSTACK_UNROLL
     for (int c = 0; c < Columns; ++c) {
-      if constexpr (Columns > 1) __builtin_prefetch(first + (c + Columns) * stride + k);
-      const Vector right = part.get(first + c * stride + k);
+      const Storage* source = first + c * stride + (kInPairs ? 2 * k : k);
+      if constexpr (Columns > 1) __builtin_prefetch(source + Columns * stride);
+      const Vector right =
+          kInPairs ? part.get(reinterpret_cast<const float*>(source)) : get(part, source);
       LINSTACK_UNROLL
-      for (int row = 0; row < Rows; ++row) sums[row][c] += left[row] * right;
+      for (int row = 0; row < Rows; ++row)
+        sums[row][c] = multiply_add<kInPairs>(left[row], right, sums[row][c]);
     }
   });
   LINSTACK_UNROLL
@@ -32,26 +36,28 @@ LINSTACK_INLINE void dots(const float* const* rows, const Sink* sinks, const flo
   }
 }
 
-template <int Rows>
-__attribute__((noinline)) void dot_rows(const Panel& panel, const float* columns, Index stride,
+template <int Rows, bool kInPairs, class Storage>
+__attribute__((noinline)) void dot_rows(const Panel& panel, const Storage* columns, Index stride,
                                         Index count, Index depth) {
-  constexpr int kUpper = Rows > 3 ? (Rows + 1) / 2 : Rows;  // 3 x 4 sums fill 16 registers
+  // 3 x 4 sums fill 16 registers, and 5 x 4 fill 32.
+  constexpr int kUpper = Rows > (kTileVectors > 2 ? 5 : 3) ? (Rows + 1) / 2 : Rows;
   Index column = 0;
   for (; column + 4 <= count; column += 4) {
-    dots<kUpper, 4>(panel.rows, panel.sinks, columns, stride, column, depth);
+    dots<kUpper, 4, kInPairs>(panel.rows, panel.sinks, columns, stride, column, depth);
     if constexpr (Rows > kUpper)
-      dots<Rows - kUpper, 4>(panel.rows + kUpper, panel.sinks + kUpper, columns, stride, column,
+      dots<Rows - kUpper, 4, kInPairs>(panel.rows + kUpper, panel.sinks + kUpper, columns, stride, column,
                              depth);
   }
   for (; column < count; ++column)
-    dots<Rows, 1>(panel.rows, panel.sinks, columns, stride, column, depth);
+    dots<Rows, 1, kInPairs>(panel.rows, panel.sinks, columns, stride, column, depth);
 }
 
 // panel x `count` contiguous columns that lie `stride` apart, into the panel's sinks.
-inline void sweep_dots(const Panel& panel, const float* columns, Index stride, Index count,
+template <bool kInPairs, class Storage>
+void sweep_dots(const Panel& panel, const Storage* columns, Index stride, Index count,
                        Index depth) {
   with_constant<kTileRows>(panel.count, [&](auto rows) {
-    dot_rows<decltype(rows)::value>(panel, columns, stride, count, depth);
+    dot_rows<decltype(rows)::value, kInPairs>(panel, columns, stride, count, depth);
   });
 }
 

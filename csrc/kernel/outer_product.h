@@ -11,19 +11,25 @@ struct Side {
   const float* scale;
   double *scale_grad, *bias_grad;
   Index weight_stride, weight_grad_stride;
+  Index first_in_weight_grad = 0;
 };
 
 struct RowBatch {
   Index count;
-  Index group[kBlockDepth];
-  const float *down[kBlockDepth], *across[kBlockDepth];
+  static constexpr Index kMost = kMultipliesPairs ? 2 * kBlockDepth : kBlockDepth;
+  Index group[kMost];
+  Address down[kMost], across[kMost];
 };
 
+// A narrow gradient is summed as floats, in parts of at most this size.
+constexpr Index kPartOutputs = 3 * ColumnPanels::kColumns, kPartInputs = 256;
+
 struct OuterScratch {
+  alignas(64) float part[kPartOutputs * kPartInputs];
   alignas(64) float block[kPackedFloats];
   ColumnPanels panels;
   alignas(64) float results[kTileRows][kMaxColumns];
-  alignas(64) float row[kMaxColumns];
+  alignas(64) float row[kMaxColumns], other_row[kMaxColumns];
   alignas(64) float across_scale_grad[kMaxColumns];
   RowBatch batches[2];
   InPlace in_place;
@@ -46,6 +52,11 @@ class OuterProductTask {
     down_ = {job.dy,      task.outputs,   job.outputs,           job.s,
              sums.s_grad, sums.bias_grad, weights.output_stride, job.inputs};
     across_ = {job.x, inputs, job.inputs, job.r, sums.r_grad, nullptr, weights.input_stride, 1};
+    if (job.weight_grad.is_narrow()) {
+      down_.weight_grad_stride = inputs.size();
+      down_.first_in_weight_grad = task.outputs.begin;
+      across_.first_in_weight_grad = inputs.begin;
+    }
     // Vectors run along the outputs when the inputs are too few to fill them. The bias gradient
     // then comes from a column of ones next to the inputs.
     const Index few = inputs.size(), rows = job.grouping.total / job.grouping.groups / task.slices;
@@ -56,6 +67,7 @@ class OuterProductTask {
     if (swapped) std::swap(down_, across_);
     merged_ = weights.shared && !job.r_grad && !job.s_grad && !swapped;
     direct_ = (merged_ || !job.r) && across_.weight_grad_stride == 1;
+    in_pairs_ = kMultipliesPairs && !swapped && down_.columns.size() > kTileRows;
   }
 
   void run() {
@@ -79,18 +91,22 @@ class OuterProductTask {
 
  private:
   float* matrix_at(Index matrix) const {
-    return job_.weight_grad ? job_.weight_grad + matrix * job_.outputs * job_.inputs : nullptr;
+    if (job_.weight_grad.is_narrow()) return scratch_.part;
+    return job_.weight_grad ? (job_.weight_grad + matrix * job_.outputs * job_.inputs).floats() : nullptr;
   }
 
   // The gradient of a matrix that no row has used is zero.
   void clear_matrices(Range matrices) const {
     if (!job_.weight_grad || matrices.size() <= 0) return;
-    const Index outputs = job_.outputs;
+    const Index outputs = job_.outputs, inputs = job_.inputs;
+    const auto clear_rows = [&](Range rows) {
+      job_.weight_grad.is_narrow() ? clear(job_.weight_grad.as<std::uint16_t>(), inputs, rows, task_.inputs)
+                                   : clear(job_.weight_grad.floats(), inputs, rows, task_.inputs);
+    };
     if (task_.outputs.size() == outputs)
-      return clear(job_.weight_grad, job_.inputs,
-                   {matrices.begin * outputs, matrices.end * outputs}, task_.inputs);
+      return clear_rows({matrices.begin * outputs, matrices.end * outputs});
     for (Index matrix = matrices.begin; matrix < matrices.end; ++matrix)
-      clear(matrix_at(matrix), job_.inputs, task_.outputs, task_.inputs);
+      clear_rows({matrix * outputs + task_.outputs.begin, matrix * outputs + task_.outputs.end});
   }
 
   void clear_sums() const {
@@ -101,13 +117,14 @@ class OuterProductTask {
 
   // A batch ends with its group, unless the groups are merged.
   void take_rows(Cursor& cursor, RowBatch& batch) const {
-    Index count = 0, limit = kBlockDepth;
+    const Index most = in_pairs_ ? RowBatch::kMost : kBlockDepth;
+    Index count = 0, limit = most;
     for (Run run; count < limit && (run = cursor.take(count ? limit - count : 1)).count;) {
       if (count == 0 && !merged_) {
         const Index left = cursor.left_in_group() + 1;
-        limit = std::min(left, even_block(left, kBlockDepth, 4));
+        limit = std::min(left, even_block(left, most, 4));
       }
-      const float *down = down_.rows.at(run, 0), *across = across_.rows.at(run, 0);
+      const Address down = down_.rows.at(run, 0), across = across_.rows.at(run, 0);
       const Index down_stride = down_.rows.row_stride, across_stride = across_.rows.row_stride;
       for (Index row = 0; row < run.count; ++row) {
         batch.group[count + row] = run.group;
@@ -119,13 +136,37 @@ class OuterProductTask {
     batch.count = count;
   }
 
-  // Some columns of a row, contiguous. Merged rows are scaled here, the others after the product.
-  LINSTACK_INLINE const float* read(const Side& side, const float* row, Index group, Range columns,
+  // Merged rows are scaled as they are read, and the others after the product.
+  const float* scale_for(const Side& side, Index group, Range columns) const {
+    return merged_ && side.scale ? side.scale + group * side.width + columns.begin : nullptr;
+  }
+
+  // Some columns of a row, as contiguous floats.
+  LINSTACK_INLINE const float* read(const Side& side, Address row, Index group, Range columns,
                                     float* buffer) const {
-    const float* scale =
-        merged_ && side.scale ? side.scale + group * side.width + columns.begin : nullptr;
     const Index stride = side.rows.column_stride;
-    return contiguous(row + columns.begin * stride, stride, columns.size(), scale, buffer);
+    return contiguous(row + columns.begin * stride, stride, columns.size(),
+                      scale_for(side, group, columns), buffer);
+  }
+
+  // How deep the batch is once it is packed.
+  Index depth_of(const RowBatch& batch, bool packs) const {
+    return kMultipliesPairs && in_pairs_ && packs ? ceil_div(batch.count, 2) : batch.count;
+  }
+
+  // Some columns of one row of the batch as it is packed. In pairs, that is made of two rows.
+  LINSTACK_INLINE const float* read_to_pack(const Side& side, const Address* rows,
+                                            const RowBatch& batch, Index k, Range columns,
+                                            bool packs) const {
+    if (!(kMultipliesPairs && in_pairs_ && packs))
+      return read(side, rows[k], batch.group[k], columns, scratch_.row);
+    const auto row = [&](Index at, float* buffer) LINSTACK_ALWAYS {
+      const Index stride = side.rows.column_stride;
+      return adjacent(rows[at] + columns.begin * stride, stride, columns.size(),
+                      scale_for(side, batch.group[at], columns), buffer);
+    };
+    const Address second = 2 * k + 1 < batch.count ? row(2 * k + 1, scratch_.other_row) : nullptr;
+    return interleaved(row(2 * k, scratch_.row), second, columns.size(), scratch_.row);
   }
 
   void add_batch(const RowBatch& batch, const RowBatch& next) {
@@ -134,7 +175,7 @@ class OuterProductTask {
       return add_few_rows(batch);
     const Range down = down_.columns, across = across_.columns;
     const bool packs = down.size() > kTileRows && batch.count > 2;
-    const bool copies = packs || across_.rows.column_stride != 1 || (merged_ && across_.scale);
+    const bool copies = packs || across_.rows.column_stride != 1 || across_.rows.data.is_narrow() || (merged_ && across_.scale);
     const bool fits = !copies || (!packs && batch.count * kMaxColumns <= kPackedFloats);
     const Index width = even_block(across.size(), fits ? kMaxColumns : kBlockColumns, kTileColumns);
     const auto block_at = [&](Index at) { return Range{at, std::min(at + width, across.end)}; };
@@ -146,7 +187,7 @@ class OuterProductTask {
       load_block(batch, block, packs);
       Range chunk = chunk_at(down.begin);
       do {
-        load_panels(batch, chunk, block.begin == across.begin);
+        load_panels(batch, chunk, block.begin == across.begin, packs);
         if (packs) {
           scratch_.lookahead.clear();
           if (chunk.end < down.end) {
@@ -190,8 +231,11 @@ class OuterProductTask {
                                {target, kOnes.values, overwrites_ ? kZeros.values : target},
                                stride,
                                overwrites_ ? 0 : stride};
+        const float* right[kShallowDepth];
+        for (Index k = 0; k < batch.count; ++k)
+          right[k] = static_cast<const float*>(scratch_.in_place.rows[k]);
         with_constant<kShallowDepth>(batch.count, [&](auto depth) {
-          shallow_rows<decltype(depth)::value>(rows, scratch_.in_place.rows, block.size());
+          shallow_rows<decltype(depth)::value>(rows, right, block.size());
         });
       }
     }
@@ -205,7 +249,7 @@ class OuterProductTask {
            chunk.size());
   }
 
-  void look_ahead(const Side& side, const float* const* rows, Index count, Range columns) {
+  void look_ahead(const Side& side, const Address* rows, Index count, Range columns) {
     if (side.rows.column_stride != 1) return;
     for (Index k = 0; k < count; ++k)
       scratch_.lookahead.add(rows[k] + columns.begin, columns.size());
@@ -214,9 +258,9 @@ class OuterProductTask {
   void load_block(const RowBatch& batch, Range block, bool packs) {
     const Side side = across_;
     if (packs) {
-      const Packed packed{scratch_.block, batch.count, block.size()};
-      for (Index k = 0; k < batch.count; ++k)
-        pack_row(packed, k, read(side, batch.across[k], batch.group[k], block, scratch_.row));
+      const Packed packed{scratch_.block, depth_of(batch, true), block.size()};
+      for (Index k = 0; k < packed.depth; ++k)
+        pack_row(packed, k, read_to_pack(side, batch.across, batch, k, block, true));
       return;
     }
     const Index stride = round_up(block.size(), kLine);
@@ -226,31 +270,35 @@ class OuterProductTask {
     scratch_.in_place.seal(batch.count, block.size());
   }
 
-  void load_panels(const RowBatch& batch, Range chunk, bool first_block) {
+  void load_panels(const RowBatch& batch, Range chunk, bool first_block, bool packs) {
     const Side side = down_;
     ColumnPanels& panels = scratch_.panels;
-    for (Index k = 0; k < batch.count && chunk.size() > 0; ++k)
-      panels.pack_row(k, read(side, batch.down[k], batch.group[k], chunk, scratch_.row),
-                      chunk.size());
+    const Index depth = depth_of(batch, packs);
+    for (Index k = 0; k < depth && chunk.size() > 0; ++k)
+      panels.pack_row(k, read_to_pack(side, batch.down, batch, k, chunk, packs), chunk.size());
     if (across_.bias_grad)
       for (Index k = 0; k < batch.count; ++k) panels.at(k, chunk.size()) = 1;
 
     if (!side.bias_grad || !first_block) return;
-    if (merged_) {
+    const bool holds_pairs = kMultipliesPairs && in_pairs_ && packs;
+    double* sums = side.bias_grad + batch.group[0] * side.width + chunk.begin;
+    // The panels will not do if they hold the rows scaled or rounded.
+    if (merged_ || (holds_pairs && !side.rows.data.is_narrow())) {
       for (Index k = 0; k < batch.count; ++k) add_to_bias_grad(batch, k, chunk);
+    } else if (holds_pairs) {
+      panels.add_column_sums<true>(depth, chunk.size(), sums);
     } else {
-      panels.add_column_sums(batch.count, chunk.size(),
-                             side.bias_grad + batch.group[0] * side.width + chunk.begin);
+      panels.add_column_sums<false>(depth, chunk.size(), sums);
     }
   }
 
   float* weight_grad_row(Index column, Range block) const {
-    return weight_grad_ + column * down_.weight_grad_stride +
-           block.begin * across_.weight_grad_stride;
+    return weight_grad_ + (column - down_.first_in_weight_grad) * down_.weight_grad_stride +
+           (block.begin - across_.first_in_weight_grad) * across_.weight_grad_stride;
   }
 
-  const float* weight_row(Index column, Range block) const {
-    return job_.weights.data + column * down_.weight_stride + block.begin * across_.weight_stride;
+  Address weight_row(Index column, Range block) const {
+    return job_.weights.data + (column * down_.weight_stride + block.begin * across_.weight_stride);
   }
 
   // The loaded panels times the loaded block.
@@ -272,18 +320,20 @@ class OuterProductTask {
         panel.rows[row] = packed_rows + row;
         panel.sinks[row] = overwrite(scratch_.results[row]);
         if (column == chunk.end) continue;
-        if (needs_weights) upcoming.rows[upcoming.count++] = weight_row(column, block);
+        if (needs_weights) upcoming.rows[upcoming.count++] = weight_row(column, block).floats();
         if (!weight_grad_) continue;
         float* target = weight_grad_row(column, block);
         upcoming.rows[upcoming.count++] = target;
         if (direct_)
           panel.sinks[row] = {target, kOnes.values, overwrites_ ? kZeros.values : target};
       }
-      if (packed) {
-        sweep_packed<ColumnPanels::kStep>(panel, {scratch_.block, batch.count, block.size()},
-                                          upcoming, scratch_.lookahead);
+      const Packed right{scratch_.block, depth_of(batch, packed), block.size()};
+      if (!packed) {
+        sweep_in_place<float>(panel, scratch_.in_place);
+      } else if (in_pairs_) {
+        sweep_packed<ColumnPanels::kStep, kMultipliesPairs>(panel, right, upcoming, scratch_.lookahead);
       } else {
-        sweep_in_place(panel, scratch_.in_place);
+        sweep_packed<ColumnPanels::kStep, false>(panel, right, upcoming, scratch_.lookahead);
       }
       for (int row = 0; row < panel.count; ++row) {
         if (first + row == chunk.end) {
@@ -337,12 +387,40 @@ class OuterProductTask {
   Side down_, across_;
   bool merged_;  // the groups share batches: their scales are applied to the rows beforehand
   bool direct_;  // the tile writes the weight gradient itself
+  bool in_pairs_;  // a batch that is packed is packed in pairs
   float* weight_grad_ = nullptr;
   bool overwrites_ = true;
 };
 
+// Takes each matrix of a narrow gradient part by part, and rounds each part once it has all its rows.
+inline void in_rounded_parts(const OuterProduct& job, const OuterSums& sums, const Task& task,
+                             OuterScratch& scratch) {
+  const Index height = even_block(task.outputs.size(), kPartOutputs, kTileRows);
+  const Index width = even_block(task.inputs.size(), kPartInputs, kTileColumns);
+  for (Index group = task.groups.begin; group < task.groups.end; ++group) {
+    Task part{{group, group + 1}, 0, 1, task.outputs, task.inputs};
+    if (!job.grouping.count(group) || !task.inputs.size()) {
+      OuterProductTask(job, sums, part, scratch).run();
+      continue;
+    }
+    for (Index output = task.outputs.begin; output < task.outputs.end; output += height) {
+      for (Index input = task.inputs.begin; input < task.inputs.end; input += width) {
+        part.outputs = {output, std::min(output + height, task.outputs.end)};
+        part.inputs = {input, std::min(input + width, task.inputs.end)};
+        OuterProductTask(job, input == task.inputs.begin ? sums : OuterSums{}, part, scratch).run();
+        const Address corner = job.weight_grad + ((group * job.outputs + output) * job.inputs + input);
+        const Index size = part.inputs.size();
+        for (Index row = 0; row < part.outputs.size(); ++row)
+          narrow_row(corner + row * job.inputs, scratch.part + row * size, size);
+      }
+    }
+  }
+}
+
 void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Task& task,
                         void* scratch) {
   if (ran_as_tiny(job, sums, task)) return;
-  OuterProductTask(job, sums, task, *static_cast<OuterScratch*>(scratch)).run();
+  OuterScratch& own = *static_cast<OuterScratch*>(scratch);
+  if (job.weight_grad.is_narrow()) return in_rounded_parts(job, sums, task, own);
+  OuterProductTask(job, sums, task, own).run();
 }

@@ -11,20 +11,26 @@ constexpr Index kDotDepth = 2048;
 constexpr Index kFewOutputs = kLanes / 2;
 
 inline Method cheapest_method(const Product& job, Index rows, Index outputs) {
-  if (job.inputs <= kShallowDepth && !job.column_sums) return Method::kShallow;
+  const bool has_float_rows = !job.x.data.is_narrow() && !job.y.data.is_narrow();
+  if (job.inputs <= kShallowDepth && !job.column_sums && has_float_rows) return Method::kShallow;
   if (outputs <= kFewOutputs && job.inputs >= 2 * kLanes) return Method::kDots;
   // Packing costs about as much as multiplying by a panel or two.
   if (rows <= 2 * kTileRows && job.weights.input_stride == 1 && job.inputs >= 2 * rows * 4)
     return Method::kDots;
-  if (rows <= kTileRows && job.weights.output_stride == 1) return Method::kInPlace;
+  if (rows <= kTileRows && job.weights.output_stride == 1 && job.inputs) return Method::kInPlace;
   return Method::kPacked;
 }
 
+// Where a narrow result takes several blocks of depth, this many of its sums wait as floats.
+constexpr Index kSumColumns = 256, kSumFloats = 256 * (kSumColumns + kLine);
+
 struct ProductScratch {
+  alignas(64) float sums[kSumFloats];
+  alignas(64) float columns[kLanes][2 * kBlockDepth + kLine];
   alignas(64) float weights[kPackedFloats];
   alignas(64) float rows[kTileRows][kDotDepth + kLine];
   alignas(64) float results[kTileRows][kMaxColumns];
-  alignas(64) float row[kMaxColumns];
+  alignas(64) float row[kMaxColumns], other_row[kMaxColumns];
   InPlace in_place;
   Lookahead lookahead;
 };
@@ -32,7 +38,7 @@ static_assert(sizeof(ProductScratch) <= kScratchBytes);
 
 // Part of one weight matrix.
 struct WeightBlock {
-  const float* matrix;
+  Address matrix;
   Range outputs, inputs;
 };
 
@@ -58,8 +64,7 @@ class ProductTask {
   struct PanelRows {
     int count;
     Index group[kTileRows];
-    const float *x[kTileRows], *against[kTileRows];
-    float* y[kTileRows];
+    Address x[kTileRows], against[kTileRows], y[kTileRows];
   };
 
   // All blocks of the one matrix that `groups` use.
@@ -72,48 +77,63 @@ class ProductTask {
     const Range outputs = task_.outputs;
     const Method method = job_.typical_rows ? cheapest_method(job_, job_.typical_rows, job_.outputs)
                                             : cheapest_method(job_, rows, outputs.size());
-    const Index width = even_block(
-        outputs.size(), method == Method::kPacked ? kBlockColumns : kMaxColumns, kTileColumns);
-    const Index depth =
-        even_block(job_.inputs, method == Method::kDots ? kDotDepth : kBlockDepth, kLine);
-    const auto block_at = [&](const float* matrix, Index output, Index input) {
-      return WeightBlock{matrix,
+    in_pairs_ = kMultipliesPairs &&
+                (method == Method::kPacked ||
+                 (method == Method::kDots &&
+                  lies_in_pairs(job_.weights.data, job_.weights.input_stride, job_.inputs)));
+    const Index most_depth = method == Method::kDots ? kDotDepth : kBlockDepth * (1 + in_pairs_);
+    const Index depth = even_block(job_.inputs, most_depth, kLine);
+    const bool keeps_sums = job_.y.data.is_narrow() && job_.inputs > depth;
+    const Index most_width = method != Method::kPacked ? kMaxColumns
+                             : keeps_sums              ? kSumColumns
+                                                       : kBlockColumns;
+    const Index width = even_block(outputs.size(), most_width, kTileColumns);
+    sum_stride_ = round_up(std::min(width, outputs.size()), kLine) + kLine;
+    const Index height = keeps_sums ? even_block(rows, kSumFloats / sum_stride_, 1) : rows;
+
+    const Address matrix = job_.weights.data + groups.begin * job_.weights.group_stride;
+    const auto block_at = [&](Address start, Index output, Index input) {
+      return WeightBlock{start,
                          {output, std::min(output + width, outputs.end)},
                          {input, std::min(input + depth, job_.inputs)}};
     };
-    const float* matrix = job_.weights.data + groups.begin * job_.weights.group_stride;
-    const Cursor cursor(job_.grouping, task_, groups);
+    const auto block_after = [&](const WeightBlock& block, bool has_more_rows) {
+      if (block.inputs.end < job_.inputs)
+        return block_at(matrix, block.outputs.begin, block.inputs.end);
+      if (block.outputs.end < outputs.end) return block_at(matrix, block.outputs.end, 0);
+      if (has_more_rows) return block_at(matrix, outputs.begin, 0);
+      if (groups.end == task_.groups.end) return WeightBlock{matrix, {0, 0}, {0, 0}};
+      return block_at(matrix + job_.weights.group_stride, outputs.begin, 0);
+    };
 
-    for (WeightBlock block = block_at(matrix, outputs.begin, 0);;) {
-      const bool deeper = block.inputs.end < job_.inputs, wider = block.outputs.end < outputs.end;
-      const bool more_groups = groups.end < task_.groups.end;
-      const WeightBlock next = deeper  ? block_at(matrix, block.outputs.begin, block.inputs.end)
-                               : wider ? block_at(matrix, block.outputs.end, 0)
-                               : more_groups
-                                   ? block_at(matrix + job_.weights.group_stride, outputs.begin, 0)
-                                   : WeightBlock{matrix, {0, 0}, {0, 0}};
-      switch (method) {
-        case Method::kPacked:
-          by_packed_tiles(cursor, rows, block, next);
-          break;
-        case Method::kInPlace:
-          by_tiles_in_place(cursor, block);
-          break;
-        case Method::kDots:
-          by_dots(cursor, block);
-          break;
-        case Method::kShallow:
-          by_shallow_loop(cursor, block);
-          break;
+    Cursor rest(job_.grouping, task_, groups);
+    for (; rows > 0; rows -= height) {
+      const Cursor cursor = rows > height ? rest.split_off(height) : rest;
+      for (WeightBlock block = block_at(matrix, outputs.begin, 0);;) {
+        const WeightBlock next = block_after(block, rows > height);
+        switch (method) {
+          case Method::kPacked:
+            by_packed_tiles(cursor, std::min(rows, height), block, next);
+            break;
+          case Method::kInPlace:
+            by_tiles_in_place(cursor, block);
+            break;
+          case Method::kDots:
+            by_dots(cursor, block);
+            break;
+          case Method::kShallow:
+            by_shallow_loop(cursor, block);
+            break;
+        }
+        if (block.inputs.end == job_.inputs && block.outputs.end == outputs.end) break;
+        block = next;
       }
-      if (!deeper && !wider) return;
-      block = next;
     }
   }
 
-  const float* corner(const WeightBlock& block) const {
-    return block.matrix + block.outputs.begin * job_.weights.output_stride +
-           block.inputs.begin * job_.weights.input_stride;
+  Address corner(const WeightBlock& block) const {
+    return block.matrix + (block.outputs.begin * job_.weights.output_stride +
+                           block.inputs.begin * job_.weights.input_stride);
   }
 
   // The weights from one input to all outputs of the block.
@@ -122,17 +142,55 @@ class ProductTask {
                       block.outputs.size(), nullptr, buffer);
   }
 
+  // The weights from two inputs to all outputs of the block.
+  const float* weight_pairs(const WeightBlock& block, Index k) const {
+    const Index size = block.outputs.size();
+    const auto row = [&](Index at, float* buffer) {
+      return adjacent(corner(block) + at * job_.weights.input_stride, job_.weights.output_stride,
+                      size, nullptr, buffer);
+    };
+    const Address second = k + 1 < block.inputs.size() ? row(k + 1, scratch_.other_row) : nullptr;
+    return interleaved(row(k, scratch_.row), second, size, scratch_.row);
+  }
+
+  // A row as the current method multiplies it.
+  LINSTACK_INLINE const float* elements(Address row, Index stride, Index size, const float* scale,
+                                        float* buffer) const {
+    if (kMultipliesPairs && in_pairs_) return in_pairs(row, stride, size, scale, buffer);
+    return contiguous(row, stride, size, scale, buffer);
+  }
+
+  Packed packed_weights(const WeightBlock& block) {
+    const Index depth = block.inputs.size(), stride = job_.weights.output_stride;
+    const Packed packed{scratch_.weights, kMultipliesPairs ? ceil_div(depth, 2) : depth,
+                        block.outputs.size()};
+    if (job_.weights.input_stride != 1) {
+      for (Index k = 0; k < packed.depth; ++k)
+        pack_row(packed, k,
+                 kMultipliesPairs ? weight_pairs(block, 2 * k) : weight_row(block, k, scratch_.row));
+      return packed;
+    }
+    const Address first = corner(block);
+    const Index ahead = kLanes * stride * first.number_size();
+    const auto in_place = [&](Index column, int) { return (first + column * stride).floats(); };
+    const auto converted = [&](Index column, int lane) {
+      return elements(first + column * stride, 1, depth, nullptr, scratch_.columns[lane]);
+    };
+    if (lies_in_pairs(first, 1, depth)) {
+      pack_columns<!kMultipliesPairs>(packed, ahead, in_place);
+    } else if (kMultipliesPairs || first.is_narrow()) {
+      pack_columns<false>(packed, 0, converted);
+    } else {
+      pack_columns<false>(packed, ahead, in_place);
+    }
+    return packed;
+  }
+
   void by_packed_tiles(Cursor cursor, Index rows, const WeightBlock& block,
                        const WeightBlock& next) {
     const Weights& weights = job_.weights;
-    const Packed packed{scratch_.weights, block.inputs.size(), block.outputs.size()};
+    const Packed packed = packed_weights(block);
     const bool by_columns = weights.input_stride == 1;
-    if (by_columns) {
-      pack_columns(packed, corner(block), weights.output_stride);
-    } else {
-      for (Index k = 0; k < packed.depth; ++k)
-        pack_row(packed, k, weight_row(block, k, scratch_.row));
-    }
 
     // Each panel fetches the next panel's rows and its share of the next block of weights.
     const Index spans = (by_columns ? next.outputs : next.inputs).size();
@@ -151,36 +209,40 @@ class ProductTask {
       lookahead.clear();
       if (job_.x.column_stride == 1)
         for (int row = 0; row < following.count; ++row)
-          lookahead.add(following.x[row], packed.depth);
+          lookahead.add(following.x[row], block.inputs.size());
+      if (job_.y.data.is_narrow() && block.inputs.end == job_.inputs)
+        for (int row = 0; row < following.count; ++row)
+          lookahead.add(following.y[row], packed.columns);
       for (const Index end = std::min(span + share, spans); span < end; ++span)
         lookahead.add(corner(next) + span * span_stride, span_size);
       Upcoming upcoming;
       upcoming.count = panel.count;
       for (int row = 0; row < panel.count; ++row) upcoming.rows[row] = panel.sinks[row].target;
-      sweep_packed<1>(panel, packed, upcoming, lookahead);
+      sweep_packed<1, kMultipliesPairs>(panel, packed, upcoming, lookahead);
     });
   }
 
   // Whether preparing each panel would rival multiplying it, and `sweep_briskly` can spare that.
   bool has_brief_panels(const Packed& packed) const {
     return packed.depth <= 4 * kLine && !job_.input_scale && !job_.column_sums &&
-           job_.x.column_stride == 1;
+           job_.x.column_stride == 1 && !kMultipliesPairs && !job_.x.data.is_narrow() &&
+           !job_.y.data.is_narrow();
   }
 
   void sweep_briskly(Cursor cursor, const WeightBlock& block, const Packed& packed) {
     const Index x_stride = job_.x.row_stride, y_stride = job_.y.row_stride;
-    const Index ahead = job_.grouping.starts ? 0 : 2 * kTileRows * x_stride;
+    const Index ahead = job_.grouping.starts && !job_.grouping.run ? 0 : 2 * kTileRows * x_stride;
     Panel panel;
     Upcoming upcoming;
     int count = 0;
     const auto sweep = [&] {
       upcoming.count = panel.count = count;
-      sweep_packed<1>(panel, packed, upcoming, scratch_.lookahead);
+      sweep_packed<1, kMultipliesPairs>(panel, packed, upcoming, scratch_.lookahead);
       count = 0;
     };
     for (Run run; (run = cursor.take(job_.grouping.total)).count;) {
-      const float* x = job_.x.at(run, block.inputs.begin);
-      Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin), block);
+      const float* x = job_.x.at(run, block.inputs.begin).floats();
+      Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin).floats(), block);
       const Index addend_stride = sink.addend == sink.target ? y_stride : 0;
       for (Index row = 0; row < run.count; ++row, x += x_stride) {
         for (Index k = 0; k < packed.depth; k += kLine) __builtin_prefetch(x + ahead + k);
@@ -198,30 +260,37 @@ class ProductTask {
   void by_tiles_in_place(Cursor cursor, const WeightBlock& block) {
     InPlace& weights = scratch_.in_place;
     for (Index k = 0; k < block.inputs.size(); ++k)
-      weights.rows[k] = corner(block) + k * job_.weights.input_stride;
+      weights.rows[k] = (corner(block) + k * job_.weights.input_stride).as<char>();
     weights.seal(block.inputs.size(), block.outputs.size());
+    const auto sweep = block.matrix.is_narrow() ? sweep_in_place<Bfloat> : sweep_in_place<float>;
     for_each_panel(cursor, block,
-                   [&](const Panel& panel, const PanelRows&) { sweep_in_place(panel, weights); });
+                   [&](const Panel& panel, const PanelRows&) { sweep(panel, weights); });
   }
 
   void by_dots(Cursor cursor, const WeightBlock& block) {
     const Index depth = block.inputs.size(), count = block.outputs.size();
-    const float* columns = corner(block);
+    Address columns = corner(block);
     Index stride = job_.weights.output_stride;
     if (job_.weights.input_stride != 1) {
       static_assert(kFewOutputs * kDotDepth <= kPackedFloats);
       for (Index column = 0; column < count; ++column)
         for (Index k = 0; k < depth; ++k)
           scratch_.weights[column * depth + k] =
-              columns[column * stride + k * job_.weights.input_stride];
+              (columns + (column * stride + k * job_.weights.input_stride)).value();
       columns = scratch_.weights;
       stride = depth;
     }
     for_each_panel(cursor, block, [&](const Panel& panel, const PanelRows& following) {
       for (int row = 0; row < following.count; ++row)
         for (Index k = 0; k < std::min<Index>(depth, 8 * kLine); k += kLine)
-          __builtin_prefetch(following.x[row] + k);
-      sweep_dots(panel, columns, stride, count, depth);
+          __builtin_prefetch((following.x[row] + k).as<char>());
+      if (kMultipliesPairs && in_pairs_) {
+        sweep_dots<kMultipliesPairs>(panel, columns.as<Bfloat>(), stride, count, depth / 2);
+      } else if (columns.is_narrow()) {
+        sweep_dots<false>(panel, columns.as<Bfloat>(), stride, count, depth);
+      } else {
+        sweep_dots<false>(panel, columns.floats(), stride, count, depth);
+      }
     });
   }
 
@@ -231,7 +300,7 @@ class ProductTask {
     for (Index k = 0; k < job_.inputs; ++k) weights[k] = weight_row(block, k, scratch_.results[k]);
     if (job_.inputs == 0) weights[0] = kZeros.values;
     for (Run run; (run = cursor.take(kRowsAtOnce)).count;) {
-      const Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin), block);
+      const Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin).floats(), block);
       ShallowRows rows{run.count,
                        kZeros.values,
                        0,
@@ -241,7 +310,7 @@ class ProductTask {
                        job_.y.row_stride,
                        sink.addend == sink.target ? job_.y.row_stride : 0};
       if (job_.inputs > 0) {
-        rows.x = job_.x.at(run, 0);
+        rows.x = job_.x.at(run, 0).floats();
         rows.x_stride = job_.x.row_stride;
         rows.x_column_stride = job_.x.column_stride;
         if (job_.input_scale) rows.input_scale = job_.input_scale + run.group * job_.inputs;
@@ -264,8 +333,7 @@ class ProductTask {
   LINSTACK_INLINE void take_rows(Cursor& cursor, const WeightBlock& block, PanelRows& rows) const {
     int count = 0;
     for (Run run; count < kTileRows && (run = cursor.take(kTileRows - count)).count;) {
-      const float* x = job_.x.at(run, block.inputs.begin);
-      float* y = job_.y.at(run, block.outputs.begin);
+      const Address x = job_.x.at(run, block.inputs.begin), y = job_.y.at(run, block.outputs.begin);
       for (Index row = 0; row < run.count; ++row, ++count) {
         rows.group[count] = run.group;
         rows.x[count] = x + row * job_.x.row_stride;
@@ -283,28 +351,36 @@ class ProductTask {
   LINSTACK_INLINE void for_each_panel(Cursor& cursor, const WeightBlock& block, Sweep sweep) {
     PanelRows both[2];
     take_rows(cursor, block, both[0]);
+    float* sums = scratch_.sums;  // Those of the panel's first row.
     for (int now = 0; both[now].count; now ^= 1) {
       const PanelRows& rows = both[now];
       take_rows(cursor, block, both[now ^ 1]);
       Panel panel;
       panel.count = rows.count;
       panel.step = 1;
+      Sink sinks[kTileRows];
+      Sink* const finals = job_.column_sums ? sinks : panel.sinks;
       for (int row = 0; row < rows.count; ++row) {
         const Index group = rows.group[row];
         const float* scale = job_.input_scale;
         if (scale) scale += group * job_.inputs + block.inputs.begin;
-        panel.rows[row] = contiguous(rows.x[row], job_.x.column_stride, block.inputs.size(), scale,
-                                     scratch_.rows[row]);
-        panel.sinks[row] = job_.column_sums ? overwrite(scratch_.results[row])
-                                            : sink_for(group, rows.y[row], block);
+        panel.rows[row] = elements(rows.x[row], job_.x.column_stride, block.inputs.size(), scale,
+                                   scratch_.rows[row]);
+        float* y = job_.y.data.is_narrow() ? sums + row * sum_stride_ : rows.y[row].floats();
+        finals[row] = sink_for(group, y, block);
+        if (job_.column_sums) panel.sinks[row] = overwrite(scratch_.results[row]);
       }
       sweep(panel, both[now ^ 1]);
-      if (job_.column_sums) add_to_column_sums(rows, block);
+      if (job_.column_sums) add_to_column_sums(rows, sinks, block);
+      if (!job_.y.data.is_narrow()) continue;
+      for (int row = 0; row < rows.count && block.inputs.end == job_.inputs; ++row)
+        narrow_row(rows.y[row], finals[row].target, block.outputs.size());
+      if (block.inputs.size() < job_.inputs) sums += rows.count * sum_stride_;
     }
   }
 
   // Takes a panel's unscaled results to `column_sums`, and on to y if there is one.
-  void add_to_column_sums(const PanelRows& rows, const WeightBlock& block) {
+  void add_to_column_sums(const PanelRows& rows, const Sink* sinks, const WeightBlock& block) {
     const Index columns = block.outputs.size();
     for (int row = 0; row < rows.count; ++row) {
       const float* result = scratch_.results[row];
@@ -315,7 +391,7 @@ class ProductTask {
       for_each_vector(columns,
                       [&](Index at, auto part) { sums_sink.put(at, part.get(result + at), part); });
       if (!job_.y.data) continue;
-      const Sink sink = sink_for(rows.group[row], rows.y[row], block);
+      const Sink sink = sinks[row];
       for_each_vector(columns,
                       [&](Index at, auto part) { sink.put(at, part.get(result + at), part); });
     }
@@ -324,6 +400,8 @@ class ProductTask {
   const Product job_;
   const Task& task_;
   ProductScratch& scratch_;
+  bool in_pairs_ = false;  // These two are set for each matrix.
+  Index sum_stride_ = 0;
 };
 
 void product_task(const Product& job, const Task& task, void* scratch) {

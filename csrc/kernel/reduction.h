@@ -1,5 +1,5 @@
 // One task of a Reduction. z exists only as a chunk that stays in cache: the product writes it, and
-// it is either folded into y or turned into its own gradient and multiplied twice more.
+// it is either folded into y or, for a logsumexp, turned into its gradient and multiplied twice more.
 
 constexpr Index kChunkRows = 256, kChunkStride = kChunkColumns + kLine;
 constexpr int kBundle = 4;
@@ -99,7 +99,7 @@ class ReductionTask {
     for (Index group = task_.groups.begin; bias_grad_ && group < task_.groups.end; ++group)
       std::fill_n(row_of(bias_grad_, group), block_.size(), 0.);
     for_each_chunk([&](bool first) {
-      if (job_.logsumexp) compute_z();
+      compute_z();
       for (Index row = 0; row < chunk_.count; ++row) to_gradient(chunk_.z[row], chunk_.result[row]);
       if (bias_grad_) add_to_bias_grad();
       if (job_.x_grad) add_to_x_grad();
@@ -110,7 +110,6 @@ class ReductionTask {
   void to_gradient(float* z, Index n) const {
     const float* dy = contiguous(job_.dy.at({0, 0, n, 1}, block_.begin), job_.dy.column_stride,
                                  block_.size(), nullptr, scratch_.row);
-    if (!job_.logsumexp) return static_cast<void>(std::copy_n(dy, block_.size(), z));
     const float* y = row_of(job_.y, n);
     const auto weigh = [=](Index first, auto count, auto part) LINSTACK_ALWAYS {
       constexpr int kCount = decltype(count)::value;

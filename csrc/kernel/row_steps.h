@@ -81,16 +81,24 @@ class RowStepsTask {
     return {vectors(sweep.scale), vectors(sweep.shift), sums_of(sweep.scale), sums_of(sweep.shift)};
   }
 
-  Strip strip_of(const Rows& rows) const {
-    return {from(rows, group_ - job_.block.groups.begin, row_ - job_.block.rows.begin).data,
-            rows.row_stride};
+  Address start_of(const Rows& rows) const {
+    return from(rows, group_ - job_.block.groups.begin, row_ - job_.block.rows.begin).data;
+  }
+
+  static bool holds_floats(const Rows& rows) { return rows.data && !rows.data.is_narrow(); }
+  Strip strip_of(const Rows& rows) const { return {start_of(rows).floats(), rows.row_stride}; }
+
+  void round_into(const Rows& rows, Strip values) const {
+    const Address start = start_of(rows);
+    for (Index row = 0; row < rows_; ++row)
+      narrow_row(start + row * rows.row_stride, values[row], job_.width);
   }
 
   // The strips outside the scratch that will be touched next, the most urgent one last.
   void list_upcoming() {
     upcoming_count_ = 0;
     const auto add = [&](const Rows& rows) {
-      if (rows.data) upcoming_[upcoming_count_++] = strip_of(rows);
+      if (holds_floats(rows)) upcoming_[upcoming_count_++] = strip_of(rows);
     };
     const Block& block = job_.block;
     const bool ends_group = row_ + rows_ == block.rows.end && group_ + 1 < block.groups.end;
@@ -106,10 +114,10 @@ class RowStepsTask {
 
   // The strip where it lies, or else a contiguous copy in `copy`.
   Strip readable(const Rows& rows, Strip copy) const {
-    const Strip strip = strip_of(rows);
-    if (rows.column_stride == 1 || job_.width == 1) return strip;
+    if (holds_floats(rows) && (rows.column_stride == 1 || job_.width == 1)) return strip_of(rows);
+    const Address start = start_of(rows);
     for (Index row = 0; row < rows_; ++row)
-      contiguous(strip[row], rows.column_stride, job_.width, nullptr, copy[row]);
+      contiguous(start + row * rows.row_stride, rows.column_stride, job_.width, nullptr, copy[row]);
     return copy;
   }
 
@@ -121,10 +129,11 @@ class RowStepsTask {
     Strip in = readable(job_.x, own(0));
     for (int at = 0; at < count_; ++at) {
       const bool is_last = at + 1 == count_;
-      const Strip out = is_last && job_.y.data ? strip_of(job_.y) : results_of(at);
-      apply(at, inputs_[at] = in, out, !is_last || job_.y.data);
+      const Strip out = is_last && holds_floats(job_.y) ? strip_of(job_.y) : results_of(at);
+      apply(at, inputs_[at] = in, out, !is_last || !!job_.y.data);
       in = out;
     }
+    if (job_.y.data.is_narrow()) round_into(job_.y, in);
   }
 
   void apply(int at, Strip in, Strip out, bool is_result_read) {
@@ -174,7 +183,7 @@ class RowStepsTask {
           affine_backward<false>(area(), {}, gradient, {}, affine_of(sweep));
         continue;
       }
-      const Strip out = at == first_changer_ && job_.dx.data ? strip_of(job_.dx) : own(1);
+      const Strip out = at == first_changer_ && holds_floats(job_.dx) ? strip_of(job_.dx) : own(1);
       if (sweep.kind == Kind::kScale) {
         affine_backward<true>(area(), out, gradient, inputs_[at], affine_of(sweep));
       } else if (sweep.kind == Kind::kNorm) {
@@ -187,6 +196,7 @@ class RowStepsTask {
       }
       gradient = out;
     }
+    if (job_.dx.data.is_narrow()) return round_into(job_.dx, gradient);
     if (job_.dx.data && gradient.data != strip_of(job_.dx).data)
       affine_forward(area(), strip_of(job_.dx), gradient, {});
   }

@@ -15,17 +15,18 @@ struct Tile {
   }
 
   // Adds the outer product of one column of the panel and one row of the block.
-  template <class Part>
-  LINSTACK_INLINE void add(const float* const (&left)[Rows], Index at, const float* right,
+  template <bool kArePairs, class Storage, class Part>
+  LINSTACK_INLINE void add(const float* const (&left)[Rows], Index at, const Storage* right,
                            Part part) {
     Vector values[Vectors];
     LINSTACK_UNROLL
-    for (int v = 0; v < Vectors; ++v) values[v] = part.get(right + v * kLanes);
+    for (int v = 0; v < Vectors; ++v) values[v] = get(part, right + v * kLanes);
     LINSTACK_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Vector factor = splat(left[row][at]);
+      const Vector factor = splat_element<kArePairs>(left[row] + at);
       LINSTACK_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * values[v];
+      for (int v = 0; v < Vectors; ++v)
+        sums[row][v] = multiply_add<kArePairs>(factor, values[v], sums[row][v]);
     }
   }
 
@@ -48,7 +49,7 @@ struct Upcoming {
   const float* rows[2 * kTileRows];
 };
 
-template <int Rows, int Vectors, int Step, class Part>
+template <int Rows, int Vectors, int Step, bool kArePairs, class Part>
 __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& block, Range columns,
                                             Part last, const Upcoming& upcoming,
                                             Lookahead& lookahead) {
@@ -76,29 +77,29 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
       __builtin_prefetch(*line, 0, 2);
       line += line < last_line;
       LINSTACK_UNROLL
-      for (int j = 0; j < 4; ++j) tile.add(left, at + j * Step, right + j * width, Whole{});
+      for (int j = 0; j < 4; ++j) tile.template add<kArePairs>(left, at + j * Step, right + j * width, Whole{});
       at += 4 * Step;
       right += 4 * width;
     }
-    for (; right != end; at += Step, right += width) tile.add(left, at, right, Whole{});
+    for (; right != end; at += Step, right += width) tile.template add<kArePairs>(left, at, right, Whole{});
     tile.finish(panel.sinks, column, last);
   }
   lookahead.next = line;
 }
 
 // panel x block, into the panel's sinks. `Step` is the panel's; above 1, its rows are interleaved.
-template <int Step>
+template <int Step, bool kArePairs>
 void sweep_packed(const Panel& panel, const Packed& block, const Upcoming& upcoming,
                   Lookahead& lookahead) {
   const Index whole = block.columns / kTileColumns * kTileColumns, rest = block.columns - whole;
   with_constant<kTileRows>(panel.count, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
     if (whole)
-      packed_tiles<kRows, kTileVectors, Step>(panel, block, {0, whole}, Whole{}, upcoming,
+      packed_tiles<kRows, kTileVectors, Step, kArePairs>(panel, block, {0, whole}, Whole{}, upcoming,
                                               lookahead);
     if (!rest) return;
     with_constant<kTileVectors>(ceil_div(rest, kLanes), [&](auto vectors) {
-      packed_tiles<kRows, decltype(vectors)::value, Step>(panel, block, {whole, block.columns},
+      packed_tiles<kRows, decltype(vectors)::value, Step, kArePairs>(panel, block, {whole, block.columns},
                                                           Partial{(rest - 1) % kLanes + 1},
                                                           upcoming, lookahead);
     });
@@ -110,7 +111,7 @@ struct InPlace {
   // So few rows at a time that the processor can follow each as a stream.
   static constexpr Index kBand = 8;
   Index depth, columns;
-  const float* rows[kBlockDepth + 2 * kBand];
+  const void* rows[kBlockDepth + 2 * kBand];
   alignas(64) float carried[kTileRows][kMaxColumns];
 
   // Call once the rows are set: the sweep prefetches two bands ahead.
@@ -122,7 +123,7 @@ struct InPlace {
 };
 
 // Covers as many whole tiles from `column` on as fit, and returns the column after them.
-template <int Rows, int Vectors, class Part>
+template <class Storage, int Rows, int Vectors, class Part>
 LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range band, Index column,
                                      Index end, Part part) {
   constexpr Index width = Vectors * kLanes;
@@ -139,10 +140,11 @@ LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range b
           [&](Vector& sum, int row, Index at) { sum = load(block.carried[row] + column + at); });
     }
     for (Index k = band.begin; k < band.end; ++k) {
+      const auto row = [&](Index at) { return static_cast<const Storage*>(block.rows[at]) + column; };
       LINSTACK_UNROLL
-      for (Index at = 0; at < width; at += kLine)
-        __builtin_prefetch(block.rows[k + 2 * InPlace::kBand] + column + at, 0, 2);
-      tile.add(left, k * step, block.rows[k] + column, part);
+      for (Index at = 0; at < width; at += 64 / sizeof(Storage))
+        __builtin_prefetch(row(k + 2 * InPlace::kBand) + at, 0, 2);
+      tile.template add<false>(left, k * step, row(k), part);
     }
     if (band.end == block.depth) {
       tile.finish(panel.sinks, column, part);
@@ -154,22 +156,23 @@ LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range b
   return column;
 }
 
-template <int Rows>
+template <class Storage, int Rows>
 __attribute__((noinline)) void in_place_bands(const Panel& panel, InPlace& block) {
   constexpr int kVectors = Rows == 1 ? 8 : Rows == 2 ? 4 : kTileVectors;
   const Index columns = block.columns;
   const Index height = columns > 2 * kLine ? InPlace::kBand : block.depth;
   for (Index k = 0; k < block.depth; k += height) {
     const Range band{k, std::min(k + height, block.depth)};
-    Index column = in_place_tiles<Rows, kVectors>(panel, block, band, 0, columns, Whole{});
-    column = in_place_tiles<Rows, 1>(panel, block, band, column, columns, Whole{});
+    Index column = in_place_tiles<Storage, Rows, kVectors>(panel, block, band, 0, columns, Whole{});
+    column = in_place_tiles<Storage, Rows, 1>(panel, block, band, column, columns, Whole{});
     if (column < columns)
-      in_place_tiles<Rows, 1>(panel, block, band, column, column + kLanes,
+      in_place_tiles<Storage, Rows, 1>(panel, block, band, column, column + kLanes,
                               Partial{columns - column});
   }
 }
 
-inline void sweep_in_place(const Panel& panel, InPlace& block) {
+template <class Storage>
+void sweep_in_place(const Panel& panel, InPlace& block) {
   with_constant<kTileRows>(panel.count,
-                           [&](auto rows) { in_place_bands<decltype(rows)::value>(panel, block); });
+                           [&](auto rows) { in_place_bands<Storage, decltype(rows)::value>(panel, block); });
 }

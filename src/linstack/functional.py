@@ -2,16 +2,20 @@
 
 import functools
 
+import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ._arguments import checks, rows, subsets
-from ._arguments.casts import autocast, promoted
+from ._arguments.casts import promoted, under_autocast
+from ._arguments.folds import reduced
+from ._arguments.gates import along_routes
 from ._arguments.indices import IndexLike, maybe_raw_positions, positions
-from ._core.memos import Memo, memo_of
+from ._arguments.routes import Routes, routes_for
+from ._core.memos import memo_of
 from ._core.run import run
-from ._op.spec import Epilogue, Fold, Operands
-from ._torch.calls import Mode, any_autocast_enabled, mode_of, surely, unviewed
+from ._core.selection import is_sure_of_the_cpu_kernel
+from ._op.spec import NO_EPILOGUE, Operands
+from ._torch.calls import any_autocast_enabled, autocast_dtype, mode_of, unviewed
 
 __all__ = ["batch_linear", "stacked_linear"]
 
@@ -24,6 +28,9 @@ def stacked_linear(
     output_subset: IndexLike | None = None,
     stack_subset: IndexLike | None = None,
     reduce: str | None = None,
+    gates: Tensor | None = None,
+    ignore_index: int | None = None,
+    _dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Apply one linear map to each stack: `y[..., k, :] = x[..., k, :] @ weight[k].T + bias[k]`.
 
@@ -36,6 +43,8 @@ def stacked_linear(
             (K,) picks the same stacks for the whole batch, and (N, K) picks them for each row.
         reduce: "sum", "mean" or "logsumexp" over dim -2 of the result. That is never stored whole,
             except on an accelerator that has ample room for it.
+        gates: A weight for each term of `reduce="sum"`, such as (N, K). They get gradients too.
+        ignore_index: A row whose entry of `stack_subset` is this value gives zeros.
 
     Returns:
         (..., S, O), or the broadcast shape followed by O. With `reduce`, less its dim -2.
@@ -45,11 +54,29 @@ def stacked_linear(
         torch.Size([8, 3, 5])
         >>> stacked_linear(torch.randn(8, 3, 4), torch.randn(5, 4), reduce="logsumexp").shape
         torch.Size([8, 5])
+        >>> gates, experts = torch.randn(8, 3).softmax(1).topk(2)
+        >>> x, weight = torch.randn(8, 1, 4), torch.randn(3, 5, 4)
+        >>> stacked_linear(x, weight, stack_subset=experts, reduce="sum", gates=gates).shape
+        torch.Size([8, 5])
     """
+    # Only linstack itself passes `Routes` for the stack_subset, and `_dtype`, which is that of the
+    # result under autocast.
     if reduce not in (None, "sum", "mean", "logsumexp"):
         raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
     mode, given = mode_of(x, weight, bias), Operands(x, weight, None, None, bias)
-    memo = memo_of(given, mode, reduce, output_subset, stack_subset)
+    if gates is not None or ignore_index is not None:
+        return _with_gates(given, output_subset, stack_subset, reduce, gates, ignore_index)
+    routes, option = None, reduce if _dtype is None else (reduce, _dtype)
+    if type(stack_subset) is Tensor:
+        if mode == "eager" and 0 in stack_subset.stride():
+            stack_subset = rows.without_repeats(stack_subset, x)
+    elif isinstance(stack_subset, Routes):
+        routes, stack_subset, option = (
+            stack_subset,
+            stack_subset.index,
+            (option, stack_subset.skips),
+        )
+    memo = memo_of(given, mode, option, output_subset, stack_subset)
     if memo.direct_spec is not None:
         return run(memo.direct_spec, given, mode, memo)
     is_new = memo.plan is None
@@ -57,84 +84,81 @@ def stacked_linear(
         memo.groups = checks.check_stacked(x, weight, bias, stack_subset is not None)
     if output_subset is not None:
         weight, bias = subsets.of_outputs(weight, bias, output_subset, mode)
-    if stack_subset is not None and not x.is_cpu:
+    stacks, index, mixed = memo.groups, None if routes is None else routes.index, None
+    if x.is_cpu and stack_subset is not None and index is None:
+        stack_subset = index = positions("stack_subset", stack_subset, stacks, weight.device, mode)
+    if is_new:
+        has_rows = mode == "eager" and (index is None or index.numel() > 0)
+        memo.is_on_the_cpu_kernel = has_rows and is_sure_of_the_cpu_kernel(mode, x, weight, bias)
+    is_on_the_kernel, is_autocast = memo.is_on_the_cpu_kernel, any_autocast_enabled()
+    # In 16 bits, torch's products on a CPU are so fast that sorting would be most of the time.
+    may_pick = not x.is_cpu or (mode == "eager" and (is_autocast or x.element_size() == 2))
+    if stack_subset is not None and may_pick and not is_on_the_kernel:
         is_for_each_row = type(stack_subset) is Tensor and stack_subset.shape == x.shape[:-1]
         if not is_for_each_row:
             fold = None if reduce is None else functools.partial(stacked_linear, reduce=reduce)
             y = subsets.result_of_stacks(x, weight, bias, stack_subset, fold, mode)
             if y is not None:
-                return y
-    if any_autocast_enabled():
-        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    if is_new:
+                return y if _dtype is None else y.to(_dtype)
+    if is_autocast:
+        cast, mixed = under_autocast(Operands(x, weight, bias=bias), is_on_the_kernel, _dtype)
+        x, weight, _, _, bias, _ = cast
+    if is_new and not mixed:
         checks.check_like_weight(weight, x, bias)
-    stacks, index = memo.groups, None
-    if stack_subset is not None:
-        find = positions if x.is_cpu else maybe_raw_positions
-        index = find("stack_subset", stack_subset, stacks, weight.device, mode)
+    if stack_subset is not None and index is None:
+        index = maybe_raw_positions("stack_subset", stack_subset, stacks, weight.device, mode)
     if reduce is not None:
-        return _reduced(Operands(x, weight, bias=bias), index, reduce, mode, memo)  # type: ignore[arg-type]
+        operands, dtype = (
+            Operands(x, weight, bias=bias),
+            mixed.result if mixed else _dtype or x.dtype,
+        )
+        return reduced(operands, index, reduce, mode, memo, dtype=dtype, mixed=mixed, routes=routes)  # type: ignore[arg-type]
 
     if not stacks:
         batch = rows.in_blocks(x, 1)
+    elif index is None:
+        batch = rows.by_stack(x, stacks)
     else:
-        batch = rows.by_stack(x, stacks) if index is None else rows.by_index(x, stacks, index, mode)
+        batch = rows.by_index(x, stacks, index, mode, NO_EPILOGUE, may_span=is_on_the_kernel)
+        batch = batch if routes is None else routes.applied_to(batch, mode)
     if bias is not None and bias.dim() == 1:
         bias = bias.expand(stacks, -1) if stacks else bias.unsqueeze(0)
+    spec = batch.spec._replace(mixed=mixed) if mixed else batch.spec
     operands = Operands(batch.x, weight, bias=bias, routing=batch.routing)
-    if is_new and mode == "eager":
-        memo.note_if_direct(batch.spec, given, operands)
-    y = run(batch.spec, operands, mode, memo)
-    return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
+    if is_new and mode == "eager" and (mixed or _dtype is None):
+        memo.note_if_direct(spec, given, operands)
+    y = run(spec, operands, mode, memo)
+    y = y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
+    return y if _dtype is None else y.to(_dtype)
 
 
-def _reduced(
-    operands: Operands, index: Tensor | None, reduce: Fold, mode: Mode, memo: Memo
+def _with_gates(
+    given: Operands,
+    output_subset: IndexLike | None,
+    stack_subset: IndexLike | None,
+    reduce: str | None,
+    gates: Tensor | None,
+    ignore_index: int | None,
 ) -> Tensor:
-    x, weight, bias, stacks = operands.x, operands.weight, operands.bias, memo.groups
-    if index is not None:
-        checks.check_stack_dimension_remains(x, index)
-        x, index = rows.broadcast(x, index)
-    takes_all_stacks = stacks > 0 and index is None
-    terms = stacks if takes_all_stacks else x.shape[-2]
-    if not takes_all_stacks and surely(terms == 0):
-        # The ways below would give a gradient to parameters that took no part.
-        weight = weight[0] if weight.dim() == 3 else weight
-        bias = bias[0] if bias is not None and bias.dim() == 2 else bias
-        return getattr(F.linear(x, weight, bias), reduce)(-2).to(x.dtype).clone()
-    is_linear = reduce != "logsumexp"
-    folds_first = is_linear and index is None and (weight.dim() == 2 or surely(x.shape[-2] < terms))
-    if takes_all_stacks and not (folds_first and weight.dim() == 3):
-        x = x if mode == "eager" and x.shape[-2] == terms else x.expand(*x.shape[:-2], terms, -1)
-
-    shared_bias, epilogue = None, Epilogue(fold=reduce)
-    if folds_first:
-        # The stacks share the weight or the input. We reduce the other, and multiply only once.
-        # The dtype is explicit because autocast on a GPU would widen a sum to float32.
-        fold = Tensor.sum if reduce == "sum" else Tensor.mean
-        x = fold(x, -2, True, dtype=x.dtype) if weight.dim() == 2 else x
-        weight = weight if weight.dim() == 2 else fold(weight, 0, dtype=x.dtype)
-        if bias is not None and bias.dim() == 1:
-            bias = (bias * terms if reduce == "sum" else bias).unsqueeze(0)
-        elif bias is not None:
-            bias = fold(bias, 0, True, dtype=x.dtype)
-        batch = rows.in_blocks(x, 1)
-    else:
-        if bias is not None and bias.dim() == 1:
-            bias, shared_bias = (bias.expand(stacks or 1, -1), None) if is_linear else (None, bias)
-        if index is None:
-            batch = rows.by_stack(x, terms, epilogue)
-        else:
-            batch = rows.by_index(x, stacks, index, mode, epilogue)
-    y = run(batch.spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode, memo)
-    keeps_result = not is_linear and (memo.plan.keeps_result if memo.plan else mode == "compiled")
-    if shared_bias is not None:
-        y = y + shared_bias
-    elif keeps_result and y.requires_grad and y.dtype == x.dtype:
-        y = y.clone()  # The backward pass reads y, and the user may change their result in place.
-    if y.dtype != x.dtype:
-        y = y.to(x.dtype)
-    return y if x.dim() == 3 else unviewed(y.view(*x.shape[:-2], weight.shape[-2]))
+    x, weight, _, _, bias, _ = given
+    stacks = checks.check_stacked(x, weight, bias, stack_subset is not None)
+    mode, routes = mode_of(x, weight, bias, gates if isinstance(gates, Tensor) else None), None
+    if ignore_index is not None:
+        ignore_index = checks.check_ignore_index(ignore_index, stack_subset is not None)
+    if output_subset is not None:
+        weight, bias = subsets.of_outputs(weight, bias, output_subset, mode)
+    if stack_subset is not None:
+        if mode == "eager" and type(stack_subset) is Tensor:
+            stack_subset = rows.without_repeats(stack_subset, x)
+        routes = routes_for(stack_subset, ignore_index, stacks, mode, x, weight, bias)
+        checks.check_routed_rows(x, routes.index.shape)
+        if reduce is not None:
+            checks.check_stack_dimension_remains(x, routes.index)
+    if gates is not None:
+        checks.check_gates(
+            gates, x, (stacks or 1,) if routes is None else routes.index.shape, reduce
+        )
+    return along_routes(stacked_linear, x, weight, bias, routes, reduce, gates)
 
 
 def batch_linear(
@@ -146,6 +170,7 @@ def batch_linear(
     *,
     member: IndexLike | None = None,
     member_dim: int = 0,
+    _dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Apply a rank-1 ensemble: member m computes `((x * r[m]) @ weight.T) * s[m] + bias[m]`.
 
@@ -173,31 +198,36 @@ def batch_linear(
     if member_dim not in (0, -2):
         checks.check_member_dim(member_dim)
     mode, given = mode_of(x, weight, r, s, bias), Operands(x, weight, r, s, bias)
-    memo = memo_of(given, mode, member_dim, member)
+    memo = memo_of(given, mode, member_dim if _dtype is None else (member_dim, _dtype), member)
     if memo.direct_spec is not None:
         return run(memo.direct_spec, given, mode, memo)
     is_new = memo.plan is None
     if is_new:
         checks.check_tensor("weight", weight)
         memo.groups = checks.check_rank_one(x, weight, r, s, bias, member_dim)
+        memo.is_on_the_cpu_kernel = is_sure_of_the_cpu_kernel(mode, x, weight, r, s, bias)
     if member is not None and not x.is_cpu:
         picked = subsets.of_members(x, member, member_dim, mode, r, s, bias)
         if picked is not None:
             return batch_linear(x, weight, *picked)
-    if x.dtype != weight.dtype:
+    is_on_the_kernel, mixed = memo.is_on_the_cpu_kernel, None
+    is_autocast = any_autocast_enabled()
+    if x.dtype != weight.dtype and not (is_on_the_kernel and is_autocast and autocast_dtype(x)):
         x = promoted(x, weight.dtype)
-    if any_autocast_enabled():
-        x, weight, r, s = autocast(x), autocast(weight), autocast(r), autocast(s)
-        bias = autocast(bias)
-    if is_new:
+    if is_autocast:
+        cast, mixed = under_autocast(Operands(x, weight, r, s, bias), is_on_the_kernel, _dtype)
+        x, weight, r, s, bias, _ = cast  # type: ignore[assignment]
+    if is_new and not mixed:
         checks.check_like_weight(weight, x, bias, r, s)
     members = memo.groups
     if member is not None:
-        batch = rows.by_member(x, members, member, member_dim, mode)
+        batch = rows.by_member(x, members, member, member_dim, mode, may_span=is_on_the_kernel)
     else:
         batch = rows.by_stack(x, members) if member_dim else rows.in_blocks(x, members)
+    spec = batch.spec._replace(mixed=mixed) if mixed else batch.spec
     operands = Operands(batch.x, weight, r, s, bias, batch.routing)
-    if is_new and mode == "eager":
-        memo.note_if_direct(batch.spec, given, operands)
-    y = run(batch.spec, operands, mode, memo)
-    return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
+    if is_new and mode == "eager" and (mixed or _dtype is None):
+        memo.note_if_direct(spec, given, operands)
+    y = run(spec, operands, mode, memo)
+    y = y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
+    return y if _dtype is None else y.to(_dtype)

@@ -5,6 +5,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from .._op.spec import Mixed, Operands
+from .._torch.calls import autocast_dtype
+
 _Operand = TypeVar("_Operand", bound=Tensor | None)
 
 
@@ -14,10 +17,15 @@ def promoted(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def autocast(operand: _Operand) -> _Operand:
-    """The operand in the dtype in which `nn.Linear` would multiply it under autocast."""
-    if operand is None or not operand.is_floating_point() or operand.dtype == torch.float64:
-        return operand
-    device = operand.device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return operand
-    return operand.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
+    dtype = None if operand is None else autocast_dtype(operand)
+    return operand if operand is None or dtype is None else operand.to(dtype)  # type: ignore[return-value]
+
+
+def under_autocast(
+    operands: Operands, is_on_the_cpu_kernel: bool, result: torch.dtype | None
+) -> tuple[Operands, Mixed | None]:
+    """The CPU kernel casts as it reads, so it gets the operands as they are, and their dtypes."""
+    x, weight, r, s, bias, _ = operands
+    if is_on_the_cpu_kernel and (dtype := autocast_dtype(x)):
+        return operands, Mixed(x.dtype, weight.dtype, result or dtype)
+    return Operands(autocast(x), autocast(weight), autocast(r), autocast(s), autocast(bias)), None

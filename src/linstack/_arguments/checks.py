@@ -1,5 +1,6 @@
 """Checks of the user's arguments. Each error says what was expected and what came."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from numbers import Real
@@ -159,6 +160,32 @@ def check_routed_rows(x: Tensor, index_shape: Sequence[int]) -> None:
                 f"expected stack_subset to broadcast with the rows {tuple(x.shape[:-1])} of an "
                 f"input of shape {tuple(x.shape)}, got {tuple(index_shape)}"
             )
+
+
+@untraced
+def check_gates(gates: Tensor, x: Tensor, picks: Sequence[int], reduce: str | None) -> None:
+    """`picks` is the shape of the index, or has the number of stacks."""
+    if reduce != "sum":
+        raise ValueError(f"gates weigh the terms of reduce='sum', got reduce={reduce!r}")
+    check_tensor("gates", gates)
+    if gates.device != x.device or (gates.is_complex() and not x.is_complex()):
+        raise OperandError(
+            f"expected gates that fit an input of {x.dtype} on {x.device}, "
+            f"got {gates.dtype} on {gates.device}"
+        )
+    pairs = itertools.zip_longest(reversed(x.shape[:-1]), reversed(picks), fillvalue=1)
+    terms = [own if surely(count == 1) else count for own, count in pairs]
+    sizes = zip(reversed(gates.shape), terms, strict=False)
+    if gates.dim() > len(terms) or any(surely(a != b) and surely(a != 1) for a, b in sizes):
+        raise _shape_error("gates", f"{tuple(terms[::-1])}, with one for each term", gates)
+
+
+def check_ignore_index(ignore_index: object, is_routed: bool) -> int:
+    if isinstance(ignore_index, bool) or not hasattr(ignore_index, "__index__"):
+        raise TypeError(f"expected ignore_index to be an integer, got {ignore_index!r}")
+    if not is_routed:
+        raise ValueError(f"ignore_index={ignore_index} needs a stack_subset, got None")
+    return ignore_index if isinstance(ignore_index, int) else ignore_index.__index__()
 
 
 @untraced

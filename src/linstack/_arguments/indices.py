@@ -60,6 +60,20 @@ def positions(
         return _looked_up(name, index, size)  # This raises our own error.
 
 
+def integers(name: str, index: IndexLike, size: int, device: torch.device) -> Tensor:
+    """The index as int64, unchecked, and with negative entries as they are."""
+    if not isinstance(index, (slice, Tensor)):
+        index = as_tensor(name, index)
+    if (
+        isinstance(index, slice)
+        or index.dtype in _MASKS
+        or index.is_floating_point()
+        or index.is_complex()
+    ):
+        return positions(name, index, size, device)
+    return index.long()
+
+
 def maybe_raw_positions(
     name: str, index: IndexLike, size: int, device: torch.device, mode: Mode
 ) -> Tensor:

@@ -44,22 +44,52 @@ def in_blocks(x: Tensor, members: int) -> Rows:
 
 
 def by_index(
-    x: Tensor, stacks: int, index: Tensor, mode: Mode, epilogue: Epilogue = NO_EPILOGUE
+    x: Tensor,
+    stacks: int,
+    index: Tensor,
+    mode: Mode,
+    epilogue: Epilogue = NO_EPILOGUE,
+    may_span: bool = False,
 ) -> Rows:
-    """x is (..., I), and `index` broadcasts with its leading dimensions."""
-    leading = x.shape[:-1]
+    """x is (..., I), and `index` broadcasts with its leading dimensions.
+
+    With `may_span`, one entry of the routing may stand for all the rows that repeat it.
+    """
+    leading, run = x.shape[:-1], 0
     if mode != "eager" or index.shape != leading:
         if mode == "eager" and index.shape == leading[-index.dim() :]:
-            index = index.expand(leading)
+            run, each = 1, index if may_span else index.expand(leading)
         else:
-            x, index = broadcast(x, index)
+            x, each = broadcast(x, index)
             leading = x.shape[:-1]
+            run = _run_of(index.shape, leading) if may_span and index.shape != leading else 0
+        index, run = (index, run) if may_span and run else (each, 0)
     results, terms = (math.prod(list(leading[:-1])), leading[-1]) if epilogue.fold else (0, 0)
-    spec = Spec("routed", stacks, 0, results, terms, epilogue)
+    spec = Spec("routed", stacks, run, results, terms, epilogue)
     routing = Routing(index.flatten(), is_raw=mode == "eager" and not x.is_cpu)
     if len(leading) == 1:
         return Rows(spec, x, routing=routing)
     return Rows(spec, x.flatten(0, -2) if leading else x[None], leading, routing)
+
+
+def _run_of(shape: tuple[int, ...], leading: tuple[int, ...]) -> int:
+    """The `run` of routed rows with an index of this shape, or 0 if no run describes them."""
+    shape, entries = (1,) * (len(leading) - len(shape)) + tuple(shape), math.prod(shape)
+    for cut in range(len(leading) + 1):
+        if math.prod(shape[:cut]) == entries == math.prod(leading[:cut]):
+            return math.prod(leading[cut:])
+        if math.prod(shape[cut:]) == entries == math.prod(leading[cut:]):
+            return 1
+    return 0
+
+
+def without_repeats(index: Tensor, x: object) -> Tensor:
+    """Undo an `expand` of the index along each dimension that x has too."""
+    if index.dtype in (torch.int64, torch.int32) and isinstance(x, Tensor):
+        for dim in range(-min(index.dim(), x.dim() - 1), 0):
+            if index.stride(dim) == 0 and 1 < index.shape[dim] == x.shape[dim - 1]:
+                index = index.narrow(dim, 0, 1)
+    return index
 
 
 def broadcast(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +100,12 @@ def broadcast(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def by_member(
-    x: Tensor, members: int, member: indices.IndexLike, member_dim: int, mode: Mode
+    x: Tensor,
+    members: int,
+    member: indices.IndexLike,
+    member_dim: int,
+    mode: Mode,
+    may_span: bool = False,
 ) -> Rows:
     """x is (N, ..., I), and `member` names one member for all of it, or one for each of the N."""
     if isinstance(member, Tensor):
@@ -83,6 +118,9 @@ def by_member(
     spec, leading = Spec("routed", members), x.shape[:-1]
     if len(leading) == 1:
         return Rows(spec, x, routing=Routing(index.expand(leading)))
+    if may_span:
+        spec = Spec("routed", members, math.prod(leading) // index.numel())
+        return Rows(spec, x.flatten(0, -2), leading, Routing(index.flatten()))
     index = index[(..., *[None] * (len(leading) - 1))]
     return Rows(spec, x.flatten(0, -2), leading, Routing(index.expand(leading).flatten()))
 

@@ -42,6 +42,8 @@ class ChainPlan:
         shapes = [() if tensor is None else tuple(tensor.shape) for tensor in tensors]
         shapes.insert(0, chain.shape_of(x.shape, x.shape[-1]))
         self._gradient_forms = [form_of(shape, by_group=False) for shape in shapes]
+        self._gradient_dtypes = [x.dtype, *(t if t is None else t.dtype for t in tensors)]
+        self._dtype = chain.autocast_result or x.dtype
 
     def with_noise(self, x: Tensor, tensors: Tensors) -> Tensors:
         """`tensors`, with a mask or a seed for each dropout from torch's generator."""
@@ -57,7 +59,7 @@ class ChainPlan:
         return tuple(tensors)
 
     def empty_result(self, x: Tensor) -> Tensor:
-        return x.new_empty_strided(self._shape, self._strides)
+        return x.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
 
     def torch_keeps_input(self, tensors: Tensors) -> bool:
         """Whether the separate layers surely keep x for their backward pass too."""
@@ -66,8 +68,11 @@ class ChainPlan:
 
     def empty_gradients(self, x: Tensor, needed: tuple[bool, ...]) -> Results:
         """Where the groups share x, each of them gets its own gradient of it."""
-        pairs = zip(self._gradient_forms, needed, strict=True)
-        return tuple([x.new_empty_strided(*form) if need else None for form, need in pairs])
+        new, wanted = (
+            x.new_empty_strided,
+            zip(self._gradient_forms, self._gradient_dtypes, needed, strict=True),
+        )
+        return tuple([new(*form, dtype=dtype) if need else None for form, dtype, need in wanted])
 
     def infer(self, x: Tensor, tensors: Tensors) -> Tensor:
         """The forward pass where no backward pass will follow."""

@@ -1,8 +1,9 @@
-"""The "cpu" backend: the C++ kernel, in float32, on torch's own threads."""
+"""The "cpu" backend: the C++ kernel, in float32 and bfloat16, on torch's own threads."""
 
 import ctypes
 import functools
 import importlib
+import math
 import os
 import sys
 from types import ModuleType
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._op.spec import Signature, Spec
+from .._torch.calls import surely
 from .kernel_plan import KernelPlan
 
 
@@ -74,15 +76,44 @@ def runs_on() -> str:
     return EXTENSION.instruction_set
 
 
+DTYPES = torch.float32, torch.bfloat16
+# With AMX, or with Arm's bfloat16 instructions, torch multiplies bfloat16 several times faster.
+TORCH_HAS_A_MATRIX_UNIT = any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "bf16")))
+
+
 def takes(dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype == torch.float32 and device.type == "cpu"
+    return dtype in DTYPES and device.type == "cpu"
+
+
+def loses_in_bfloat16(rows: int, matrices: int, outputs: int, inputs: int) -> bool:
+    """Whether torch's matrix unit beats the kernel on this many rows in all.
+
+    It needs full tiles, of 16 rows, 16 outputs and 32 inputs, and enough work to repay its start.
+    """
+    if not TORCH_HAS_A_MATRIX_UNIT:
+        return False
+    has_full_tiles = (
+        surely(rows >= 16 * matrices) and surely(outputs >= 16) and surely(inputs >= 32)
+    )
+    return has_full_tiles and surely(rows * outputs * inputs >= 1 << 24)
+
+
+def pays(spec: Spec, signature: Signature) -> bool:
+    """Whether "auto" should pick the kernel."""
+    *matrices, outputs, inputs = signature.weight_shape
+    rows = signature.x_shape[0] * (spec.groups if spec.layout == "stacked" else 1)
+    is_narrow = signature.dtype == torch.bfloat16
+    return takes(signature.dtype, signature.device) and not (
+        is_narrow and loses_in_bfloat16(rows, math.prod(matrices), outputs, inputs)
+    )
 
 
 def refusal(spec: Spec, signature: Signature) -> str | None:
     # No shape is declined: the kernel has a method for each kind, and its own rule for choosing.
     if takes(signature.dtype, signature.device):
         return absence()
-    return f"it expects torch.float32 on cpu, got {signature.dtype} on {signature.device}"
+    got = f"{signature.dtype} on {signature.device}"
+    return f"it expects torch.bfloat16 or torch.float32 on cpu, got {got}"
 
 
 def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:

@@ -5,7 +5,8 @@ The extension has two functions for chains. All their sequences are tuples.
     chain_forward(codes, x, tensors, keeps, kept, y)
     chain_backward(codes, x, tensors, keeps, kept, dy, dx, gradients)
 
-`codes` has the number of each step's kind, and the step's own number. x, y, dy and dx are
+`codes` has the number of each step's kind, and the step's own number. That of a product is 1
+if its factors may be rounded to bfloat16. x, y, dy and dx are
 (rows, groups, C), or (rows, C) for one group. The backward pass repeats the steps between the
 products, so it needs only the products' results. `keeps` has a flag for each product, and `kept` is
 the memory for those flagged. Whatever is None is left out.
@@ -16,6 +17,7 @@ import math
 import typing
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._op.chain import PRODUCTS, Chain, Kind, Tensors
@@ -41,7 +43,11 @@ class _Keeping(NamedTuple):
 class CpuChainPlan(ChainPlan):
     def __init__(self, chain: Chain, x: Tensor, tensors: Tensors) -> None:
         super().__init__(chain, x, tensors)
-        self._codes = tuple((_CODES[step.kind], step.number) for step in chain.steps)
+        may_round = float(chain.autocast_result is not None or x.dtype == torch.bfloat16)
+        self._codes = tuple(
+            (_CODES[step.kind], may_round if step.kind in PRODUCTS else step.number)
+            for step in chain.steps
+        )
         self._products: list[_Product] = []
         for position, width in self.product_widths.items():
             floats = self.rows * chain.groups * (width if width < 16 else (width + 15) // 16 * 16)
@@ -61,10 +67,10 @@ class CpuChainPlan(ChainPlan):
     def empty_kept(self, x: Tensor, needed: tuple[bool, ...]) -> Tensor:
         # The allocator keeps one large block from step to step. It would give several smaller ones
         # back to the system, and their page faults can take a third of a step.
-        return x.new_empty_strided((self._keeping(needed).floats,), (1,))
+        return x.new_empty_strided((self._keeping(needed).floats,), (1,), dtype=torch.float32)
 
     def infer(self, x: Tensor, tensors: Tensors) -> Tensor:
-        y = rows = x.new_empty_strided(self._shape, self._strides)
+        y = rows = x.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
         if not self._is_grouped:
             x, rows = self.chain.grouped(x), self.chain.grouped(y)
         extension: Any = cpu.EXTENSION

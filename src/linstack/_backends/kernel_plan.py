@@ -5,10 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from .._op import reference
 from .._op.plan import Plan
 from .._op.spec import Gradients, Operands, Signature, Spec
-from . import results
+from . import composed, results
 from .aten.product import Product, product
 
 
@@ -37,7 +36,7 @@ class SpecPlan(Plan):
         self.keeps_result = spec.epilogue.fold == "logsumexp"
 
     def plain(self, operands: Operands) -> Tensor:
-        return reference.finish(self.spec, product(self.spec, operands))
+        return composed.in_full(product, self.spec, operands)
 
 
 class KernelPlan(SpecPlan):
@@ -67,7 +66,9 @@ class KernelPlan(SpecPlan):
             x = _with_strides(operands.x, self.signature.x_strides)
             weight = _with_strides(operands.weight, self.signature.weight_strides)
             operands, y = operands._replace(x=x, weight=weight), y.contiguous()
-        gradients = results.empty_gradients(operands.x, self.gradient_forms, needed)
+        gradients = results.empty_gradients(
+            operands.x, self.gradient_forms, needed, self.spec.mixed
+        )
         self.kernel.backward(self.spec, operands, y, dy, gradients)
         return gradients
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._op.spec import Gradients, Signature, Spec
+from .._op.spec import Gradients, Mixed, Signature, Spec
 from .._torch.calls import surely
 
 
@@ -28,6 +28,7 @@ def _form(shape: tuple[int, ...], swapped: int | None = None) -> Form:
 
 def form_of_result(spec: Spec, signature: Signature) -> tuple[Form, torch.dtype]:
     rows, outputs, dtype = signature.x_shape[0], signature.weight_shape[-2], signature.dtype
+    dtype = spec.mixed.result if spec.mixed else dtype
     if spec.epilogue.fold:
         rows = spec.results if spec.layout == "routed" else rows
         return _form((rows, outputs)), torch.promote_types(dtype, torch.float32)
@@ -51,7 +52,15 @@ def forms_of_gradients(spec: Spec, signature: Signature) -> list[Form]:
     ]
 
 
-def empty_gradients(like: Tensor, forms: Sequence[Form], needed: Sequence[int]) -> Gradients:
+def empty_gradients(
+    like: Tensor, forms: Sequence[Form], needed: Sequence[int], mixed: Mixed | None = None
+) -> Gradients:
+    if mixed:  # Autograd casts the gradient of a vector that is no float32.
+        dtypes = mixed.x, mixed.weight, *[torch.float32] * 3
+        wanted = zip(forms, dtypes, needed, strict=True)
+        return Gradients(
+            *[like.new_empty_strided(*f, dtype=d) if n else None for f, d, n in wanted]
+        )
     new, (x, weight, r, s, bias) = like.new_empty_strided, forms
     for_x, for_weight, for_r, for_s, for_bias = needed
     return Gradients(

@@ -8,8 +8,8 @@ from .._backends.chain_plan import run_with_autograd
 from .._backends.cpu_chain import CpuChainPlan
 from .._backends.gpu import backend as gpu
 from .._backends.gpu import health
-from .._op.chain import Layer, Tensors
-from .._torch.calls import any_autocast_enabled, mode_of, surely
+from .._op.chain import PRODUCTS, Layer, Tensors
+from .._torch.calls import any_autocast_enabled, autocast_dtype, mode_of, surely
 from . import compiled_chain
 from .fusing import Fit, Memo, fit, memo_under
 from .journal import journal, note
@@ -19,16 +19,16 @@ from .selection import WATCHED, forced
 def obstacle(x: Tensor) -> str | None:
     """Why no chain can take x, with the cure."""
     name = forced.name
-    if any_autocast_enabled():
-        return "it does not fuse under autocast"
     if name not in ("auto", "cpu", "triton"):
         return f"only the cpu and triton backends fuse, and the {name} backend is forced"
     if x.is_nested or x.layout is not torch.strided:
         return "it does not fuse nested or sparse tensors"
     if name == "triton" or (name == "auto" and not x.is_cpu):
         return gpu.obstacle_to_chains(x, is_forced=name == "triton")
-    if x.dtype is not torch.float32 or not x.is_cpu:
-        return f"on a CPU it fuses only torch.float32, and got {x.dtype} on {x.device}"
+    if x.dtype not in cpu.DTYPES or not x.is_cpu:
+        return f"on a CPU it fuses only float32 and bfloat16, and got {x.dtype} on {x.device}"
+    if any_autocast_enabled() and autocast_dtype(x) not in (None, torch.bfloat16):
+        return f"on a CPU it fuses under autocast to bfloat16 only, and got {autocast_dtype(x)}"
     return cpu.absence()
 
 
@@ -46,9 +46,12 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
             return count, None
         return count, compiled_chain.run(chain, x, tensors[: len(chain.steps)])
 
+    autocast = any_autocast_enabled() and autocast_dtype(x)
+    if autocast and _on_triton(x):
+        return _after_casting(layers, x, tensors, autocast)
     kinds = [t is None or (t.shape, t.dtype, t.is_cpu or t.device) for t in tensors]
     place = x.is_cpu or (x.device, torch.backends.cuda.matmul.fp32_precision)
-    memo = memo_under((layers, name, place, x.shape, x.dtype, x.is_contiguous(), *kinds))
+    memo = memo_under((layers, name, place, autocast, x.shape, x.dtype, x.is_contiguous(), *kinds))
     try:
         if not memo.length:
             _plan(memo, layers, x, tensors)
@@ -69,6 +72,23 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
     except health.LaunchError as error:
         health.give_up(error, is_forced=name == "triton")
         return len(layers), None
+
+
+def _after_casting(
+    layers: tuple[Layer, ...], x: Tensor, tensors: Tensors, dtype: torch.dtype
+) -> tuple[int, Tensor | None]:
+    """Triton's chains have one dtype. Only a product's input may be rounded to that of autocast."""
+    count, chain, _ = _fit_here(layers, x, tensors)
+    if chain is None or chain.autocast_result is None:
+        return count, None
+    if not any(step.kind in PRODUCTS for step in next(filter(None, layers))):
+        if any(step.kind in PRODUCTS for step in chain.steps):
+            return 1, None
+        dtype = chain.autocast_result
+    cast = tuple(t if t is None else t.to(dtype) for t in tensors[: len(chain.steps)])
+    with torch.autocast(x.device.type, enabled=False):
+        count, y = run_first(layers[:count], x.to(dtype), cast)
+    return count, y if y is None else y.to(chain.autocast_result)
 
 
 def _plan(memo: Memo, layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> None:

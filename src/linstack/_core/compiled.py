@@ -60,7 +60,7 @@ def _on_a_flat_call(function: Callable[..., _R]) -> Callable[..., _R]:
 
 def run(backend: str, spec: Spec, operands: Operands) -> Tensor:
     # This is settled under Dynamo, so that no cached graph assumes an extension that is gone.
-    if backend == "auto" and cpu.takes(operands.x.dtype, operands.x.device) and not cpu.absence():
+    if backend == "auto" and not cpu.absence() and cpu.pays(spec, signature_of(operands)):
         backend = "cpu"
     return _planned(*_flattened(backend, spec, operands))
 

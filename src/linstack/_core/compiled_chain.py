@@ -18,30 +18,42 @@ from .fusing import memo_under
 
 _R = TypeVar("_R")
 # A schema has no named tuples. The options are the `repr` of each step's kind and member dim.
+# Under autocast, a bar and the name of the result's dtype follow.
 _FLAT_CHAIN = "str options, float[] numbers, int member_dim, SymInt groups"
 
 
 def _flattened(chain: Chain) -> tuple[object, ...]:
     options = tuple((s.kind, None if s.members is None else s.members.dim) for s in chain.steps)
-    return repr(options), [step.number for step in chain.steps], chain.member_dim, chain.groups
+    dtype = {None: "", torch.float32: "|float32", torch.bfloat16: "|bfloat16"}[
+        chain.autocast_result
+    ]
+    return (
+        repr(options) + dtype,
+        [step.number for step in chain.steps],
+        chain.member_dim,
+        chain.groups,
+    )
 
 
 def _plan(
     kind: type[CpuChainPlan], flat_chain: Sequence[Any], x: Tensor, tensors: Tensors
 ) -> CpuChainPlan:
     options, numbers, member_dim, groups = flat_chain
+    options, _, dtype = options.partition("|")
     steps = tuple(
         Step(step_kind, number, None if dim is None else Members(dim))
         for (step_kind, dim), number in zip(ast.literal_eval(options), numbers, strict=True)
     )
-    return kind(Chain(steps, member_dim, groups), x, tensors)
+    return kind(
+        Chain(steps, member_dim, groups, getattr(torch, dtype) if dtype else None), x, tensors
+    )
 
 
 def _cached_plan(flat_chain: Sequence[Any], x: Tensor, tensors: Tensors) -> CpuChainPlan:
     """For real tensors. Symbolic sizes cannot be a key."""
     options, numbers, member_dim, groups = flat_chain
-    shapes = [t is None or t.shape for t in tensors]
-    memo = memo_under((options, member_dim, groups, x.shape, *numbers, *shapes))
+    shapes = [t is None or (t.shape, t.dtype) for t in (x, *tensors)]
+    memo = memo_under((options, member_dim, groups, *numbers, *shapes))
     if not isinstance(memo.plan, CpuChainPlan):
         memo.plan = _plan(CpuChainPlan, flat_chain, x, tensors)
     return memo.plan

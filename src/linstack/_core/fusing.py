@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from .._backends import cpu
 from .._backends.chain_plan import ChainPlan
 from .._backends.cpu_chain import MOST_STEPS_IN_A_ROW, WIDEST_ROW
 from .._op import caches
 from .._op.chain import PRODUCTS, Chain, Layer, Members, Step, Tensors, outputs_of
-from .._torch.calls import surely
+from .._torch.calls import autocast_dtype, surely
+from .selection import MATRIX_UNIT, forced
 
 # A larger `nn.Linear` spends nearly all its time in the product, where a BLAS can be the faster.
 _LARGEST_PLAIN_WEIGHT = 1 << 19
@@ -62,7 +65,7 @@ def _longest_chain(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
         if reason := run.take(layer, tensors[len(run.steps) : len(run.steps) + len(layer)]):
             return found if has_steps else Fit(1, None, reason)
         if run.knows_layout and run.steps:
-            found = Fit(position + 1, Chain(tuple(run.steps), run.member_dim, run.groups))
+            found = Fit(position + 1, run.chain())
         elif run.steps:
             found = Fit(1, None, _SCATTERED)
     return found
@@ -79,6 +82,10 @@ class _Run:
         # Until a product or a norm, each result lies in memory as x does. A plan covers only the
         # contiguous case of that.
         self.knows_layout = x.is_contiguous()
+        self.autocast, self.dtype = autocast_dtype(x), x.dtype
+
+    def chain(self) -> Chain:
+        return Chain(tuple(self.steps), self.member_dim, self.groups, self.autocast and self.dtype)
 
     def take(self, layer: Layer, tensors: Tensors) -> str | None:
         """Add the layer's steps, or else return the reason."""
@@ -93,11 +100,35 @@ class _Run:
                     return "its input does not have the same number of rows for each member"
             if reason := self._take_step(step, tensor, has_members):
                 return reason
+            if reason := self._take_dtype(step, tensor):
+                return reason
             self.steps.append(step)
         return None
 
     def _is_like_x(self, tensor: Tensor) -> bool:
-        return tensor.dtype == self.x.dtype and tensor.device == self.x.device
+        dtypes = (torch.float32, self.autocast) if self.autocast else (self.x.dtype,)
+        return tensor.dtype in dtypes and tensor.device == self.x.device
+
+    def _take_dtype(self, step: Step, tensor: Tensor | None) -> str | None:
+        """Follow the dtype that the modules themselves would give."""
+        if step.kind in PRODUCTS and tensor is not None:
+            self.dtype = self.autocast or self.dtype
+            if self.dtype == torch.bfloat16 and self.x.is_cpu and forced.name == "auto":
+                rows = self.x.numel() // self.x.shape[-1]
+                matrices = 1 if step.members is None else self.groups
+                inputs = tensor.numel() // matrices // self.width
+                return (
+                    MATRIX_UNIT
+                    if cpu.loses_in_bfloat16(rows, matrices, self.width, inputs)
+                    else None
+                )
+        elif step.kind == "norm" and self.autocast and not self.x.is_cpu:
+            self.dtype = torch.float32
+        elif tensor is not None and step.promotes:
+            self.dtype = torch.promote_types(self.dtype, tensor.dtype)
+        elif tensor is not None and tensor.element_size() < self.dtype.itemsize:
+            return "its parameters are narrower than its input"
+        return None
 
     def _joins(self, members: Members, groups: int, is_first: bool) -> bool:
         shape = self.x.shape

@@ -20,6 +20,7 @@ class Memo:
 
     groups: int = 0
     plan: KernelPlan | None = None
+    is_on_the_cpu_kernel: bool = False  # If this is False, it may still be.
     # This is set only if the user's arguments are the op's operands, just as they were given.
     direct_spec: Spec | None = None
 
@@ -37,11 +38,15 @@ def memo_of(
     """The memo of all calls that differ from this one only in the values of their tensors.
 
     `first` and `second` are the call's indices. If their values could change a shape, as a mask's
-    do, the call gets a blank memo of its own. So does a call that is not eager, or under autocast.
+    do, the call gets a blank memo of its own. So does a call that is not eager.
     """
     x, weight, r, s, bias, _ = given
-    if mode != "eager" or any_autocast_enabled() or x is None or weight is None:
+    if mode != "eager" or x is None or weight is None:
         return Memo()
+    if any_autocast_enabled():
+        if not x.is_cpu:
+            return Memo()
+        option = option, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     # fmt: off
     key: tuple[Hashable, ...] = (
         option, forced.name, x.is_cuda and torch.backends.cuda.matmul.fp32_precision,

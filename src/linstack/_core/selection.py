@@ -18,6 +18,7 @@ from .._backends.kernel_plan import KernelPlan
 from .._op import caches
 from .._op.plan import run_with_autograd
 from .._op.spec import Operands, Signature, Spec
+from .._torch.calls import Mode
 from .._torch.names import MISSING
 from .._torch.notices import say_once
 from . import shortage
@@ -46,6 +47,9 @@ UNKNOWN_TORCH = f"torch {torch.__version__} has no {MISSING}" if MISSING else No
 WATCHED = (
     "an exporter, a tracer, a transform or a mode of torch's watches the call, or a tensor is of a "
     "subclass"
+)
+MATRIX_UNIT = (
+    "torch has this processor's matrix unit for bfloat16, which is the faster at this size"
 )
 
 
@@ -138,6 +142,19 @@ def runs_plain_torch(x: Tensor) -> bool:
     return not x.is_cpu and forced.name == "auto" and not wins.has_wins_on(x.device)
 
 
+def is_sure_of_the_cpu_kernel(mode: Mode, x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether it will run an op on these, whatever their sizes, so that its options may be used."""
+    name, tensors = forced.name, [x, *[t for t in parameters if t is not None]]
+    if mode != "eager" or name not in ("auto", "cpu") or cpu.absence():
+        return False
+    if not all(t.is_cpu and t.dtype in cpu.DTYPES and t.numel() for t in tensors):
+        return False
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    if dtype == torch.bfloat16:
+        return name == "cpu" or not cpu.TORCH_HAS_A_MATRIX_UNIT
+    return dtype == torch.float32
+
+
 def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
     is_forced = name != "auto"
     if is_forced and (reason := _BACKENDS[name].refusal(spec, signature)):
@@ -148,7 +165,7 @@ def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
         return _BACKENDS[name].plan(spec, signature, is_forced)
     faster: Backend = aten
     if card_of(signature.device) is None:
-        faster = cpu if cpu.takes(signature.dtype, signature.device) else aten
+        faster = cpu if cpu.pays(spec, signature) else aten
     elif wins.is_worth_trying(spec, signature):
         faster = gpu
     if reason := faster.refusal(spec, signature):
@@ -162,6 +179,8 @@ def why_not_faster(plan: KernelPlan) -> str | None:
         return None
     if plan.signature.device.type == "cpu":
         reason = cpu.refusal(plan.spec, plan.signature)
+        if reason is None and not cpu.pays(plan.spec, plan.signature):
+            return MATRIX_UNIT
         return reason and f"the cpu backend cannot run this call: {reason}"
     return "no kernel of linstack's was measured to be faster for this call on this device"
 

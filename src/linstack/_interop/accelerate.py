@@ -15,6 +15,7 @@ from .._ensemble.mapped.module import Ensemble
 from .._known.matching import Match, match_of
 from .._layers.members import HasMembers
 from .._torch.modules import children_in_turn
+from .experts import obstacle_in
 from .readers import is_known
 from .sequences import FAST_DROPOUT, flattened
 from .subclass import accelerated_class, is_accelerated, way_of
@@ -117,6 +118,9 @@ def obstacle_for(module: nn.Module, match: Match) -> str | None:
         return match.obstacle
     if name := "forward" if "forward" in vars(module) else match.code.own_method_of(module):
         return f"it has its own {name}"
+    # While `auto_accelerate` watches a module being built, it may have no configuration yet.
+    if match.row.kind == "experts" and "config" in vars(module) and (reason := obstacle_in(module)):
+        return reason
     if parametrize.is_parametrized(module):
         return "it is parametrized; call accelerate first"
     return None

@@ -9,21 +9,21 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._core import journal
 from .._known.matching import MATCH, UNACCELERATED
 from .._op.chain import PRODUCTS
-from .._torch.calls import any_autocast_enabled
 from .._torch.modules import attributes, bare_state, stand_in
 from ..functional import stacked_linear
-from .layers import is_plain_index
+from .layers import dtype_after, is_plain_index
 from .readers import is_known, read
 from .sequences import FAST_DROPOUT, call_in_turn
 
 _EACH_SPLIT = "the model wants the values of each split"
 _OTHER_HEAD = "a head has a hook, or is not a single linear layer that linstack knows"
-_AUTOCAST = "it does not fuse under autocast"
+_AUTOCAST = "it does not know the dtypes that autocast gives on this device"
 
 
 class _Run:
@@ -118,13 +118,17 @@ def _folded(
     """
     weight, bias = attributes(head, "weight", "bias")
     weight = weight.mT if _kinds_of(head)[0] == "transposed product" else weight
+    # A stacked head adds its bias outside the product, and on a GPU autocast widens every fold.
+    dtype = dtype_after(x, bias if weight.dim() == 3 else None)
+    dtype = torch.float32 if dtype and x.is_cuda else dtype
     if sign < 0:
         x, bias = -x, None if bias is None else -bias
-    y = stacked_linear(x, weight, bias, output_subset=output_subset, reduce=reduce)
+    wide = dtype and torch.float32
+    y = stacked_linear(x, weight, bias, output_subset=output_subset, reduce=reduce, _dtype=wide)
     journal.credit(head)
     if reduce == "logsumexp":
         y = y - math.log(x.shape[-2])
-    return y if sign > 0 else -y
+    return (y if sign > 0 else -y).to(dtype or y.dtype)
 
 
 def scvi_decoder(
@@ -134,7 +138,7 @@ def scvi_decoder(
     reduce = module.split_aggregation
     if module.inspect_mode:
         return _EACH_SPLIT
-    if any_autocast_enabled():
+    if dtype_after(z) and not (z.is_cpu or z.is_cuda):
         return _AUTOCAST
     if reduce not in ("mean", "logsumexp"):
         return f"it cannot fuse the aggregation {reduce!r}"
@@ -160,7 +164,7 @@ def package_decoder(
     reduce = {"sum": "mean", "logsumexp": "logsumexp"}.get(module.split_aggregation)
     if return_original_params or module.n_split <= 1:
         return _EACH_SPLIT
-    if any_autocast_enabled():
+    if dtype_after(z) and not (z.is_cpu or z.is_cuda):
         return _AUTOCAST
     if reduce is None:
         return f"it cannot fuse the aggregation {module.split_aggregation!r}"

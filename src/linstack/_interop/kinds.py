@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._known.table import Kind
 from .._op.chain import Members, Step
-from . import containers, drvi, layers, readers
+from . import containers, drvi, experts, layers, readers
 
 
 class Way(NamedTuple):
@@ -20,17 +20,23 @@ def _container(forward: Callable[..., object]) -> Way:
     return Way(forward, is_a_container=True)
 
 
-_SCALE = Step("scale", members=Members(-2))
+_SCALE = Step("scale", members=Members(-2), promotes=True)
 WAYS: Mapping[Kind, Way] = {
-    "stacks": Way(layers.stacks, readers.weight_and_bias(Step("product", members=Members(-2)))),
+    "stacks": Way(
+        layers.stacks, readers.weight_and_bias(Step("product", members=Members(-2)), promotes=True)
+    ),
     "transposed stacks": Way(
         layers.transposed_stacks,
-        readers.weight_and_bias(Step("transposed product", members=Members(-2, rank=3))),
+        readers.weight_and_bias(
+            Step("transposed product", members=Members(-2, rank=3)), promotes=True
+        ),
     ),
+    "transposed stacks by broadcasting": Way(layers.transposed_stacks_by_broadcasting),
+    "experts": Way(experts.experts),
     "packed": Way(layers.packed),
     "rank one in blocks": Way(layers.rank_one_in_blocks, readers.rank_one_in_blocks),
     "rank one along dim 1": Way(layers.rank_one_along_dim_1, readers.rank_one_along_dim_1),
-    "affine": Way(None, readers.weight_and_bias(_SCALE)),
+    "affine": Way(None, readers.weight_and_bias(_SCALE, promotes=True)),
     "scale": Way(None, readers.weight_alone(_SCALE)),
     "linear": Way(None, readers.linear),
     "layer norm": Way(None, readers.layer_norm),

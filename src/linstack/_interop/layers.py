@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.selection import runs_plain_torch
+from .._torch.calls import any_autocast_enabled, autocast_dtype
 from .._torch.modules import attributes, bare_weight
 from ..functional import batch_linear, stacked_linear
 
@@ -30,6 +31,14 @@ def is_plain_index(index: object, any_rank: bool = False) -> bool:
     return index.dtype == torch.bool and index.dim() == 1
 
 
+def dtype_after(x: Tensor, *vectors: Tensor | None) -> torch.dtype | None:
+    """Under autocast, that of a product with x once these have been added or multiplied in."""
+    dtype = autocast_dtype(x) if any_autocast_enabled() else None
+    for vector in vectors if dtype else ():
+        dtype = dtype if vector is None else torch.promote_types(dtype, vector.dtype)  # type: ignore[arg-type]
+    return dtype
+
+
 def stacks(
     layer: Any, x: Tensor, output_subset: Tensor | None = None, stack_subset: Tensor | None = None
 ) -> Tensor | str:
@@ -40,7 +49,14 @@ def stacks(
         return _OTHER_SHAPE
     if stack_subset is None and runs_plain_torch(x):
         return _NO_FASTER
-    return stacked_linear(x, weight, bias, output_subset=output_subset, stack_subset=stack_subset)
+    return stacked_linear(
+        x,
+        weight,
+        bias,
+        output_subset=output_subset,
+        stack_subset=stack_subset,
+        _dtype=dtype_after(x, bias),
+    )
 
 
 def transposed_stacks(layer: Any, x: Tensor, output_subset: Tensor | None = None) -> Tensor | str:
@@ -51,7 +67,17 @@ def transposed_stacks(layer: Any, x: Tensor, output_subset: Tensor | None = None
         return _OTHER_SHAPE
     if runs_plain_torch(x):
         return _NO_FASTER
-    return stacked_linear(x, weight.mT, bias, output_subset=output_subset)
+    return stacked_linear(
+        x, weight.mT, bias, output_subset=output_subset, _dtype=dtype_after(x, bias)
+    )
+
+
+def transposed_stacks_by_broadcasting(layer: Any, x: Tensor) -> Tensor | str:
+    """The original has no matrix product, so autocast does not touch it."""
+    if dtype_after(x) is None:
+        return transposed_stacks(layer, x)
+    with torch.autocast(x.device.type, enabled=False):
+        return transposed_stacks(layer, x)
 
 
 def packed(layer: Any, inputs: Tensor) -> Tensor | str:
@@ -82,7 +108,7 @@ def rank_one_in_blocks(layer: Any, inputs: Tensor) -> Tensor | str:
         return "its `linear` has a hook or a bias, or is no plain nn.Linear"
     if inputs.dim() != 2 or not len(inputs) >= layer.num_estimators == len(r):
         return "the input is no matrix with at least one row for each member"
-    return batch_linear(inputs, weight, r, s, bias)
+    return batch_linear(inputs, weight, r, s, bias, _dtype=dtype_after(inputs, s, bias))
 
 
 def rank_one_along_dim_1(layer: Any, x: Tensor) -> Tensor | str:
@@ -91,9 +117,10 @@ def rank_one_along_dim_1(layer: Any, x: Tensor) -> Tensor | str:
         return _OTHER_SHAPE
     if runs_plain_torch(x):
         return _NO_FASTER
+    dtype = dtype_after(x, s, bias)
     # The older TabM may leave out a scale, and share the bias.
     members = next((len(t) for t in (r, s, bias) if t is not None and t.dim() == 2), x.shape[1])
     r = weight.new_ones(members, weight.shape[1]) if r is None else r
     s = weight.new_ones(members, weight.shape[0]) if s is None else s
     bias = bias.expand(members, -1) if bias is not None and bias.dim() == 1 else bias
-    return batch_linear(x, weight, r, s, bias, member_dim=-2)
+    return batch_linear(x, weight, r, s, bias, member_dim=-2, _dtype=dtype)

@@ -50,9 +50,9 @@ def read(module: nn.Module, fast_dropout: bool = False) -> Reading | None:
         return None
 
 
-def weight_and_bias(first: Step) -> Reader:
+def weight_and_bias(first: Step, promotes: bool = False) -> Reader:
     """For a module with these two parameters, of which the bias may be None."""
-    alone, both = (first,), (first, Step("shift", members=first.members))
+    alone, both = (first,), (first, Step("shift", members=first.members, promotes=promotes))
 
     def reader(state: State) -> Reading | None:
         own = state["_parameters"]
@@ -69,32 +69,33 @@ def weight_alone(step: Step) -> Reader:
     return lambda state: ((step,), (state["_parameters"]["weight"],))
 
 
-def _rank_one(members: Members, weight: Any, r: Any, s: Any, bias: Any) -> Reading | None:
-    if r is None or s is None:
+def _around_a_linear(state: State, members: Members, promotes: bool) -> Reading | None:
+    child, own = read(state["_modules"]["linear"]), state["_parameters"]
+    r, s, bias = own["r_group"], own["s_group"], own["bias"]
+    if child is None or child[0] != (_PRODUCT,) or r is None or s is None:
         return None
-    scale = Step("scale", 0.0, members)
+    scale, weight = Step("scale", 0.0, members, None, promotes), child[1][0]
     if bias is None:
         return (scale, _PRODUCT, scale), (r, weight, s)
-    return (scale, _PRODUCT, scale, Step("shift", 0.0, members)), (r, weight, s, bias)
-
-
-def _around_a_linear(state: State, members: Members) -> Reading | None:
-    child, own = read(state["_modules"]["linear"]), state["_parameters"]
-    if child is None or child[0] != (_PRODUCT,):
-        return None
-    return _rank_one(members, child[1][0], own["r_group"], own["s_group"], own["bias"])
+    return (scale, _PRODUCT, scale, Step("shift", 0.0, members, None, promotes)), (
+        r,
+        weight,
+        s,
+        bias,
+    )
 
 
 def _batch_linear(state: State) -> Reading | None:
     if observed.by is not None:
         return None
-    return _around_a_linear(state, Members(state.get("member_dim", 0), broadcasts=True))
+    members = Members(state.get("member_dim", 0), broadcasts=True)
+    return _around_a_linear(state, members, promotes=False)
 
 
 def rank_one_in_blocks(state: State) -> Reading | None:
     if len(state["_parameters"]["r_group"]) != state["num_estimators"]:
         return None
-    return _around_a_linear(state, Members(0, rank=2))
+    return _around_a_linear(state, Members(0, rank=2), promotes=True)
 
 
 def rank_one_along_dim_1(state: State) -> Reading | None:
@@ -140,8 +141,8 @@ def _gelu(state: State) -> Reading | None:
     return (Step(kind),), _NO_TENSOR
 
 
-_PRODUCT, _SHARED_SHIFT = Step("product"), Step("shift")
-_SCALE_ALONG_1 = Step("scale", members=Members(-2, broadcasts=True, rank=3))
+_PRODUCT, _SHARED_SHIFT = Step("product"), Step("shift", promotes=True)
+_SCALE_ALONG_1 = Step("scale", members=Members(-2, broadcasts=True, rank=3), promotes=True)
 _SHIFT_ALONG_1 = _SCALE_ALONG_1._replace(kind="shift")
 linear = weight_and_bias(_PRODUCT)
 _seeded_dropout = _dropout_as("seeded dropout")

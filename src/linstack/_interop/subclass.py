@@ -16,10 +16,11 @@ from .._arguments.checks import OperandError
 from .._core import journal
 from .._core.selection import WATCHED
 from .._known.matching import MATCH, UNACCELERATED, Match, match_of_class
-from .._torch.calls import any_autocast_enabled, is_watched, mode_of
+from .._torch.calls import is_watched, mode_of
 from .._torch.notices import say_once
 from . import readers
 from .containers import call_sequential
+from .experts import PLAIN_IN_A_PICKLE
 from .fallbacks import leave_to_its_own_code
 from .kinds import WAYS, Way
 from .sequences import FAST_DROPOUT, SEQUENTIALS, obstacle_to_runs
@@ -42,6 +43,8 @@ def accelerated_class(cls: Any, match: Match) -> Any:
         return _new_accelerated, (cls,), self.__getstate__()
 
     members = {"__reduce_ex__": reduce_ex, "__module__": __name__, UNACCELERATED: cls, MATCH: match}
+    if match.row.kind == "experts":
+        members |= PLAIN_IN_A_PICKLE
     if way.is_a_container:
         members[FAST_DROPOUT] = False
     if way.forward is not None:
@@ -73,7 +76,7 @@ def _of_a_sequential(cls: Any, match: Match, faster: Callable[..., Any]) -> Call
 
 def _guarded(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[..., Any]:
     code, is_a_container = match.code, way_of(match).is_a_container
-    signature = inspect.getfullargspec(cls.forward)
+    signature = inspect.getfullargspec(inspect.unwrap(cls.forward))
     names = frozenset(signature.args[1:] + signature.kwonlyargs)
     most = sys.maxsize if signature.varargs else len(signature.args) - 1
     first, takes_any_name = signature.args[1], signature.varkw is not None
@@ -88,9 +91,7 @@ def _guarded(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[...
             return f"its {name} was replaced after it had been accelerated"
         if is_a_container:
             return obstacle_to_runs(x)
-        if is_watched() and mode_of() != "compiled":
-            return WATCHED
-        return "the dtypes under autocast are its own" if any_autocast_enabled() else None
+        return WATCHED if is_watched() and mode_of() != "compiled" else None
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> object:
         reason = obstacle(self, args, kwargs)

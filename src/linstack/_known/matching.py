@@ -8,7 +8,8 @@ from torch.nn.utils import parametrize
 
 from .._layers.members import HasMembers
 from .code import Code, code_of
-from .table import ROWS, SEQUENTIAL, Layout, Row
+from .experts import holds_experts, obstacle_to_experts
+from .table import EXPERTS, ROWS, SEQUENTIAL, Layout, Row
 
 # An accelerated class has these two attributes: the class that it replaced, and that one's `Match`.
 UNACCELERATED = "_linstack_unaccelerated"
@@ -48,6 +49,9 @@ def _examine(cls: type[nn.Module]) -> tuple[Code, Match | None]:
         return _as_a_sequential(cls)
     if issubclass(cls, HasMembers) or _NOT_FOREIGN.issuperset(map(_package_of, cls.__mro__)):
         return Code("", ()), None
+    if holds_experts(cls):
+        code = Code("", ((cls, "forward", cls.forward),))
+        return code, Match(EXPERTS, code, "transformers", None, obstacle_to_experts(cls))
     code = code_of(cls, _BY_BEGINNING)
     if row := _BY_FINGERPRINT.get(code.fingerprint):
         return code, Match(row, code, _package_of(cls.forward), row.layout)

@@ -11,6 +11,8 @@ Kind: TypeAlias = Literal[
     "sequential",
     "stacks",
     "transposed stacks",
+    "transposed stacks by broadcasting",
+    "experts",
     "packed",
     "rank one in blocks",
     "rank one along dim 1",
@@ -60,6 +62,7 @@ _PACKED = Layout(("weight", "bias"), packed_by="num_estimators")
 _SCVI, _TABM, _UNCERTAINTY = ("scvi", "stacked_linear"), ("tabm",), ("torch_uncertainty",)
 
 SEQUENTIAL = _part("Sequential", "sequential", "")
+EXPERTS = Row("Experts", "experts")  # `experts.py` knows these by their interface.
 ROWS = (
     # scvi-tools 1.5.0 to 1.5.3, and stacked-linear 0.2.0
     Row("StackedLinearLayer", "stacks", "8c9b59bd-00277bb7", _STACKS, _SCVI),
@@ -96,5 +99,6 @@ ROWS = (
     Row("ScaleEnsemble", "scale", "1c864bfe-d464f960", _SCALES),
     _part("MLP", "blocks and output", "f698290d-1408b85e"),
     # The embeddings of numerical features in TabM and in TabR. Their stacks are not members.
-    _part("_NLinear", "transposed stacks", "a96a9ea0-9b3ecea3 73208e94-31a193cf"),
+    _part("_NLinear", "transposed stacks", "a96a9ea0-9b3ecea3"),
+    _part("_NLinear", "transposed stacks by broadcasting", "73208e94-31a193cf"),
 )

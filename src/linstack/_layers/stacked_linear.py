@@ -101,14 +101,23 @@ class StackedLinearLayer(HasMembers):
         stack_subset: IndexLike | None = None,
         *,
         reduce: str | None = None,
+        gates: Tensor | None = None,
+        ignore_index: int | None = None,
     ) -> Tensor:
         """(..., n_stacks or 1, in_features) to (..., n_stacks, out_features).
 
-        See `functional.stacked_linear` for the subsets and for `reduce`.
+        See `functional.stacked_linear` for the other arguments.
         """
         weight, bias = attributes(self, "weight", "bias")
         return stacked_linear(
-            x, weight, bias, output_subset=output_subset, stack_subset=stack_subset, reduce=reduce
+            x,
+            weight,
+            bias,
+            output_subset=output_subset,
+            stack_subset=stack_subset,
+            reduce=reduce,
+            gates=gates,
+            ignore_index=ignore_index,
         )
 
     def plain_member(self, member: int) -> nn.Module:

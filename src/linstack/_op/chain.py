@@ -6,6 +6,7 @@ Each step has one tensor or None, so a chain's steps, tensors and gradients line
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -49,6 +50,8 @@ class Step(NamedTuple):
     number: float = 0.0
     members: Members | None = None
     width: int | None = None  # That of the rows which a norm takes.
+    # Whether a scale or a shift widens a product's result under autocast, as `*` and `+` do.
+    promotes: bool = False
 
 
 class Chain(NamedTuple):
@@ -57,6 +60,8 @@ class Chain(NamedTuple):
     steps: tuple[Step, ...]
     member_dim: int = 0
     groups: int = 1
+    # Under autocast this is the dtype of the result, and x and the tensors may differ in theirs.
+    autocast_result: torch.dtype | None = None
 
     def grouped(self, x: Tensor) -> Tensor:
         """An input or a result as (rows, groups or 1, C)."""
@@ -117,6 +122,10 @@ _EQUATIONS: dict[Kind, Callable[[Tensor, Any, float], Tensor]] = {
 
 def plain(chain: Chain, x: Tensor, tensors: Tensors) -> Tensor:
     """The chain in plain torch. This is its definition."""
+    if chain.autocast_result is not None:
+        floats = [t.float() if t is not None and t.is_floating_point() else t for t in tensors]
+        y = plain(chain._replace(autocast_result=None), x.float(), floats)
+        return y.to(chain.autocast_result)
     y = chain.grouped(x).expand(-1, chain.groups, -1)
     for position, (step, tensor) in enumerate(zip(chain.steps, tensors, strict=True)):
         kind, number = step.kind, step.number

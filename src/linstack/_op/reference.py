@@ -40,9 +40,13 @@ def finish(spec: Spec, z: Tensor) -> Tensor:
     if spec.epilogue.fold != "logsumexp":
         # The dtype is explicit because autocast on a GPU would widen a sum to float32.
         return getattr(z, spec.epilogue.fold)(1, dtype=z.dtype)
-    # Where every term is -inf, torch's own gradient is NaN. Ours is zero.
-    masked = (z == -math.inf).all(1)
-    return z.masked_fill(masked.unsqueeze(1), 0).logsumexp(1).masked_fill(masked, -math.inf)
+    return logsumexp(z)
+
+
+def logsumexp(z: Tensor) -> Tensor:
+    """Over dim -2. Where every term is -inf, torch's own gradient is NaN. Ours is zero."""
+    masked = (z == -math.inf).all(-2)
+    return z.masked_fill(masked.unsqueeze(-2), 0).logsumexp(-2).masked_fill(masked, -math.inf)
 
 
 def terms_of(spec: Spec, z: Tensor) -> Tensor:

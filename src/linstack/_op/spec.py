@@ -22,6 +22,17 @@ class Epilogue(NamedTuple):
 NO_EPILOGUE = Epilogue()
 
 
+class Mixed(NamedTuple):
+    """The dtypes of a call under autocast whose operands were not cast.
+
+    Each is float32 or bfloat16. The kernel may round the product's factors to bfloat16.
+    """
+
+    x: torch.dtype
+    weight: torch.dtype
+    result: torch.dtype
+
+
 class Spec(NamedTuple):
     """What a call computes. It holds no tensors. The layout says which group a row of x is in:
 
@@ -31,6 +42,10 @@ class Spec(NamedTuple):
 
     A fold of stacked rows runs over dim 1. A fold of routed rows cuts them into `results` runs of
     `terms` rows, and makes one row of each run.
+
+    Only eager calls on the CPU kernel have the following three, and `composed.in_full` undoes them.
+    Routed rows with a `run` have row j in group `routing.index[j // run % len(routing.index)]`.
+    With `ignores`, a row whose entry is `groups` gives zeros. The third is `mixed`.
     """
 
     layout: Layout
@@ -39,6 +54,8 @@ class Spec(NamedTuple):
     results: int = 0
     terms: int = 0
     epilogue: Epilogue = NO_EPILOGUE
+    ignores: bool = False
+    mixed: Mixed | None = None
 
 
 @dataclass
@@ -53,10 +70,11 @@ class Routing:
     # Group g then has the rows order[starts[g] : starts[g + 1]].
     order: Tensor | None = None
     starts: Tensor | None = None
+    sorted_rows: object = None  # The CPU kernel keeps the same in a form of its own.
 
 
 class Operands(NamedTuple):
-    """The tensors of a call. All but the routing have one dtype and one device.
+    """The tensors of a call. All but the routing have one device and, unless mixed, one dtype.
 
     The weight is (groups, O, I), or (O, I) if the groups share it. r is (groups, I), and s and the
     bias are (groups, O). r and s come together, and only with a shared weight.

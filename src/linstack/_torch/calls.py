@@ -88,6 +88,15 @@ any_autocast_enabled: Callable[[], bool] = (
 is_traced: Callable[[], object] = (lambda: False) if MISSING else _C._get_tracing_state
 
 
+def autocast_dtype(operand: Tensor) -> torch.dtype | None:
+    """That in which `nn.Linear` would multiply the operand, unless autocast leaves it alone."""
+    if not operand.is_floating_point() or operand.dtype == torch.float64:
+        return None
+    device = operand.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
 def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
     """Hide a check from `jit.trace`, under which sizes are tensors and comparing them warns."""
 

@@ -118,7 +118,9 @@ class DeferredRun:
 
     def _start_at(self, x: object) -> bool:
         self.finish()
-        if not isinstance(x, Tensor) or chains.obstacle(self._level.unwrapped(x)[0]):
+        if not isinstance(x, Tensor) or any_autocast_enabled():
+            return False
+        if chains.obstacle(self._level.unwrapped(x)[0]):
             return False
         self._x, self._modes = x, _modes()
         return True

@@ -1,0 +1,67 @@
+// Where numbers lie that are stored as float32 or as bfloat16. Sums are always float32.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace linstack {
+
+using Index = std::int64_t;
+
+// The upper half of a float's bits. "Narrow" means stored as this.
+struct Bfloat {
+  std::uint16_t bits;
+};
+
+inline float widened(Bfloat number) {
+  const std::uint32_t bits = std::uint32_t{number.bits} << 16;
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Rounds to the nearest, and a tie to the even one.
+inline Bfloat narrowed(float value) {
+  std::uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  const std::uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return {static_cast<std::uint16_t>(value != value ? 0x7fc0 : rounded)};
+}
+
+class Address {
+ public:
+  Address() = default;
+  Address(const float* floats) : Address(floats, sizeof(float)) {}
+  Address(const void* start, Index number_size)
+      : bytes_(static_cast<char*>(const_cast<void*>(start))), number_size_(number_size) {}
+
+  explicit operator bool() const { return bytes_; }
+  bool is_narrow() const { return number_size_ == sizeof(Bfloat); }
+  Index number_size() const { return number_size_; }
+
+  Address operator+(Index numbers) const { return {bytes_ + numbers * number_size_, number_size_}; }
+  void operator+=(Index numbers) { bytes_ += numbers * number_size_; }
+
+  template <class Storage>
+  Storage* as() const {
+    return reinterpret_cast<Storage*>(bytes_);
+  }
+  float* floats() const { return as<float>(); }
+  float value() const { return is_narrow() ? widened(*as<Bfloat>()) : *floats(); }
+
+  // Writes these floats from here on, rounded if need be.
+  void fill(const float* values, Index count) const {
+    if (!is_narrow()) return static_cast<void>(std::memcpy(bytes_, values, count * sizeof(float)));
+    for (Index at = 0; at < count; ++at) as<Bfloat>()[at] = narrowed(values[at]);
+  }
+
+  void clear(Index count) const {
+    if (count) std::memset(bytes_, 0, count * number_size_);
+  }
+
+ private:
+  char* bytes_;
+  Index number_size_;
+};
+
+}  // namespace linstack

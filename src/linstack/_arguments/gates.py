@@ -1,0 +1,73 @@
+"""Gates and ignored rows, made of plain calls of the stacked layer. So any backend has them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._op import reference
+from .._torch.calls import surely
+from . import rows
+from .routes import Routes
+
+# This is `functional.stacked_linear`.
+StackedLinear = Callable[..., Tensor]
+
+
+def along_routes(
+    linear: StackedLinear,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routes: Routes | None,
+    reduce: str | None = None,
+    gates: Tensor | None = None,
+) -> Tensor:
+    """The layer, with zeros for the rows that the routes ignore. Its arguments are valid."""
+    ignored = None if routes is None else routes.ignored
+    if reduce == "logsumexp" and ignored is not None:
+        terms = along_routes(linear, x, weight, bias, routes)
+        return reference.logsumexp(terms).to(terms.dtype)
+    if routes is not None and ignored is not None and not routes.skips:
+        # An ignored row runs on stack 0. Even a NaN in it must not reach that stack's gradient.
+        x = torch.where(ignored.unsqueeze(-1), 0, x)
+        if reduce is None:
+            return linear(x, weight, bias, stack_subset=routes).masked_fill(ignored[..., None], 0)
+        if gates is None:
+            y = _gated_sum(linear, x, weight, bias, routes, (~ignored).unsqueeze(-1).to(x.dtype))
+            return y / x.shape[-2] if reduce == "mean" else y
+    if gates is None:
+        return linear(x, weight, bias, stack_subset=routes, reduce=reduce)
+    gates = gates.to(x.dtype)
+    gates = gates if ignored is None else torch.where(ignored, 0, gates)
+    return _gated_sum(linear, x, weight, bias, routes, gates.unsqueeze(-1))
+
+
+def _gated_sum(
+    linear: StackedLinear,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routes: Routes | None,
+    gates: Tensor,
+) -> Tensor:
+    """The gates are (..., 1). They scale the input, so that the kernel's own sum can follow."""
+    outputs, inputs = weight.shape[-2:]
+    if surely(4 * outputs <= inputs):  # The terms are then far smaller than a copy of the input.
+        terms = linear(x, weight, bias, stack_subset=routes)
+        return (terms * gates.to(terms.dtype)).sum(-2, dtype=terms.dtype)
+    if routes is not None:
+        x = rows.broadcast(x, routes.index)[0]
+    elif weight.dim() == 3 or (bias is not None and bias.dim() == 2):
+        x = x.expand(*x.shape[:-2], len(weight if weight.dim() == 3 else bias), inputs)  # type: ignore[arg-type]
+
+    def summed(terms: Tensor, matrices: Tensor) -> Tensor:
+        if matrices.dim() == 3:
+            return linear(terms, matrices, stack_subset=routes, reduce="sum")
+        if routes is not None and routes.ignored is not None:
+            terms = terms.masked_fill(routes.ignored.unsqueeze(-1), 0)
+        return linear(terms, matrices, reduce="sum")
+
+    y = summed(x * gates, weight)
+    # The sum of the gated biases is such a layer too, with the gates for its only input.
+    return y if bias is None else y + summed(gates.expand(*x.shape[:-1], 1), bias.unsqueeze(-1))
