@@ -100,6 +100,7 @@ def main() -> None:
         progress = tqdm(shapes, table.name, leave=False, disable=None)
         rows = [_measure(table, shape, like, options) for shape in progress]
         targets = table.targets if options.device.type == "cpu" else ()
+        targets = [target for target in targets if target.dtype in (None, like["dtype"])]
         parts.append(report.section(table, rows, targets))
         print(parts[-1], flush=True)
         options.output.write_text("\n".join(parts))

@@ -85,6 +85,7 @@ class Target:
     applies: Callable[[Shape], bool] = lambda shape: True
     remark: str = ""
     ours: str = OURS
+    dtype: torch.dtype | None = None  # if the goal is for one alone
 
 
 def compiled_keeps_up(*modes: str) -> list[Target]:

@@ -74,11 +74,11 @@ TABLES = [
         _IMPLEMENTATIONS[:2],
         backends=False,
         targets=[
-            Target(FASTEST, mode, goal, applies=lambda shape: shape[1] == 2, remark=remark)
-            for mode, goal, remark in (
-                ("forward", 2.5, "Mixtral's shapes, if in float32"),
-                ("forward", 1.5, "Mixtral's shapes, if in bfloat16"),
-                ("train", 1.5, "Mixtral's shapes, if in bfloat16"),
+            Target(FASTEST, mode, goal, False, lambda shape: shape[1] == 2, "top 2", dtype=dtype)
+            for mode, goal, dtype in (
+                ("forward", 2.5, torch.float32),
+                ("forward", 1.5, torch.bfloat16),
+                ("train", 1.5, torch.bfloat16),
             )
         ],
     ),

@@ -16,9 +16,9 @@ def _case(table: Table, shape: Shape, like: dict[str, Any]) -> Case:
         return case.builders[name]().under_autocast()
 
     builders = {name: functools.partial(candidate, name) for name in case.builders}
-    return dataclasses.replace(
-        case, builders=builders, tolerance=0.1 if case.builders.get("plain") else 0.03
-    )
+    # Rounding flips ReLUs, which moves the gradients of a whole model, the plain one's too.
+    tolerance = 0.1 if "plain" in builders else 0.03
+    return dataclasses.replace(case, builders=builders, tolerance=tolerance)
 
 
 def _under_autocast(table: Table, targets: list[Target], more: Sequence[Shape] = ()) -> Table:

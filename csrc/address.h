@@ -64,4 +64,21 @@ class Address {
   Index number_size_;
 };
 
+// An Address that is known to hold floats. Tasks take the kind of address as a template argument,
+// so that a job of floats alone pays nothing for the other storage.
+class FloatAddress {
+ public:
+  FloatAddress() = default;
+  FloatAddress(Address address) : floats_(address.floats()) {}
+  operator Address() const { return floats_; }
+
+  explicit operator bool() const { return floats_; }
+  static constexpr bool is_narrow() { return false; }
+  FloatAddress operator+(Index numbers) const { return Address(floats_ + numbers); }
+  float* floats() const { return floats_; }
+
+ private:
+  float* floats_;
+};
+
 }  // namespace linstack

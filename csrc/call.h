@@ -128,8 +128,8 @@ class Call {
     const bool shared = weight.rank != 3;
     shared ? weight.expect_shape({outputs, inputs})
            : weight.expect_shape({grouping.groups, outputs, inputs});
-    weights = {weight.data, shared ? 0 : weight.strides[0],
-               weight.strides[last - 1], weight.strides[last], shared};
+    weights = {weight.data, shared ? 0 : weight.strides[0], weight.strides[last - 1],
+               weight.strides[last], shared};
   }
 
   // A contiguous row for each group.

@@ -19,7 +19,8 @@ class ParameterSums {
       const bool is_weight = step.is_product();
       const Index size = (step.shared ? 1 : call.groups) * step.outputs;
       const Index copies = cuts[kRows] * (step.shared ? cuts[kGroups] : 1);
-      weights_.emplace_back(is_weight && copies_weights ? step.gradient : nullptr, size * step.inputs, copies);
+      weights_.emplace_back(is_weight && copies_weights ? step.gradient : nullptr,
+                            size * step.inputs, copies);
       vectors_.emplace_back(is_weight ? nullptr : step.gradient, size, copies);
     }
   }

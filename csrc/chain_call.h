@@ -37,8 +37,8 @@ class ChainCall {
     groups = result.sizes[1];
     Index width = x_tensor.sizes[2];
     x_tensor.expect_shape({rows, x_tensor.sizes[1] == 1 ? 1 : groups, width});
-    x = {x_tensor.data, x_tensor.sizes[1] == 1 ? 0 : x_tensor.strides[1],
-         x_tensor.strides[0], width > 1 ? x_tensor.strides[2] : 1};
+    x = {x_tensor.data, x_tensor.sizes[1] == 1 ? 0 : x_tensor.strides[1], x_tensor.strides[0],
+         width > 1 ? x_tensor.strides[2] : 1};
 
     const Py_ssize_t count = PyTuple_Size(codes);
     if (count < 0) throw PythonError{};
@@ -74,8 +74,7 @@ class ChainCall {
   Rows rows_of(const Tensor& tensor, Index width) const {
     if (!tensor) return {};
     tensor.expect_shape({rows, groups, width});
-    return {tensor.data, tensor.strides[1], tensor.strides[0],
-            width > 1 ? tensor.strides[2] : 1};
+    return {tensor.data, tensor.strides[1], tensor.strides[0], width > 1 ? tensor.strides[2] : 1};
   }
 
   // Takes a tensor or None for the gradient of each step's parameter.
@@ -141,8 +140,8 @@ class ChainCall {
     step.shared ? weight.expect_shape({step.outputs, step.inputs})
                 : weight.expect_shape({groups, step.outputs, step.inputs});
     if (step.outputs == 0) weight.fail("have outputs, got none");
-    step.weights = {weight.data, step.shared ? 0 : weight.strides[0],
-                    weight.strides[last - 1], weight.strides[last], step.shared};
+    step.weights = {weight.data, step.shared ? 0 : weight.strides[0], weight.strides[last - 1],
+                    weight.strides[last], step.shared};
   }
 
   void read_vectors(Step& step, const Tensor& tensor) {

@@ -53,7 +53,8 @@ inline std::vector<const Kernels*> usable_kernels() {
 #elif defined(LINSTACK_HAS_X86_TILES)
   __builtin_cpu_init();  // this may run before the compiler's own library has initialised itself
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) usable.push_back(&kAvx512);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
+      usable.push_back(&kAvx512);
     usable.push_back(&kAvx2);
   }
 #elif defined(LINSTACK_HAS_NEON_TILE)

@@ -1,7 +1,7 @@
 #include "isa.h"
 
 #ifdef LINSTACK_HAS_X86_TILES
-LINSTACK_BEGIN_TARGET("avx512f,avx2,fma")
+LINSTACK_BEGIN_TARGET("avx512bw,avx512f,avx2,fma")
 #define LINSTACK_LANES 16
 namespace linstack {
 namespace {

@@ -76,9 +76,11 @@ struct Rows {
   Index segment_stride, row_stride, column_stride;
   const Index* offsets = nullptr;  // If set, it says where each routed row lies.
 
-  Address at(const Run& run, Index column) const {
-    if (offsets) return data + (offsets[run.first] + column * column_stride);
-    return data + (run.segment * segment_stride + run.first * row_stride + column * column_stride);
+  template <class Pointer = Address>
+  Pointer at(const Run& run, Index column) const {
+    if (offsets) return Pointer(data) + (offsets[run.first] + column * column_stride);
+    return Pointer(data) +
+           (run.segment * segment_stride + run.first * row_stride + column * column_stride);
   }
 };
 
@@ -156,7 +158,7 @@ struct Reduction {
   const float* bias;
   float *y, *exp_sums;  // The forward logsumexp works in the second, which is as large as y.
   Address x_grad, weight_grad, bias_grad;  // A task gets the first two as floats.
-  bool transposes_weight_grad;  // Each of its matrices is then (inputs, outputs).
+  bool transposes_weight_grad;             // Each of its matrices is then (inputs, outputs).
 };
 
 constexpr Index kChunkColumns = 256;  // A task holds this many columns of z at a time.

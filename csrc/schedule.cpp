@@ -102,11 +102,12 @@ void run(const Kernels& kernels, OuterProduct job) {
     return multiply_cost(kernels, task) + kCopyCost * (floats + results) +
            partial_cost(grid, copies.floats, copies.count(grid.cuts));
   };
-  const Grid grid =
-      plan(whole(job, {1, 64, 48, kernels.tile_columns}), {true, !tasks_round, true, !only_bias}, cost);
+  const Grid grid = plan(whole(job, {1, 64, 48, kernels.tile_columns}),
+                         {true, !tasks_round, true, !only_bias}, cost);
 
   const Cuts& cuts = grid.cuts;
-  const Partials<float> weight(tasks_round ? nullptr : job.weight_grad, copies.floats, copies.count(cuts));
+  const Partials<float> weight(tasks_round ? nullptr : job.weight_grad, copies.floats,
+                               copies.count(cuts));
   const Partials<double> r(job.r_grad, groups * job.inputs, cuts[kRows] * cuts[kOutputs]);
   const Partials<double> s(job.s_grad, groups * job.outputs, cuts[kRows] * cuts[kInputs]);
   const Partials<double> bias(job.bias_grad, groups * job.outputs, cuts[kRows]);

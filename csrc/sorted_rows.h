@@ -44,7 +44,8 @@ class SharedSort {
         delete static_cast<SortedRows*>(PyCapsule_GetPointer(capsule, kName));
       }));
       made.release();
-      if (PyObject_SetAttrString(routing, "sorted_rows", capsule_.get())) throw PythonError{};
+      static PyObject* const name = owned(PyUnicode_InternFromString("sorted_rows")).release();
+      if (PyObject_SetAttr(routing, name, capsule_.get())) throw PythonError{};
     }
     return *sorted();
   }

@@ -73,8 +73,9 @@ struct Tensor {
     if (view.type.code != type.code || view.type.bits != type.bits ||
         view.device_type != dlpack::kCpu) {
       PyErr_Format(PyExc_RuntimeError, "expected %s to be torch.%s on cpu, got %S on %S", name,
-                   is_number ? "bfloat16 or torch.float32"
-                   : type.code == dlpack::kUint8.code ? "uint8" : "int64",
+                   is_number                          ? "bfloat16 or torch.float32"
+                   : type.code == dlpack::kUint8.code ? "uint8"
+                                                      : "int64",
                    LINSTACK_ATTRIBUTE(tensor, dtype).get(),
                    LINSTACK_ATTRIBUTE(tensor, device).get());
       throw PythonError{};
@@ -157,8 +158,8 @@ struct Tensor {
     return dense(shape).floats();
   }
 
-  // The data of one or more vectors, as contiguous floats. They are small, so if they are strided or
-  // narrow we add a copy to `copies`.
+  // The data of one or more vectors, as contiguous floats. They are small, so if they are strided
+  // or narrow we add a copy to `copies`.
   const float* dense_or_copied(std::vector<std::vector<float>>& copies) const {
     if (is_dense() && !data.is_narrow()) return data.floats();
     float* copy = copies.emplace_back(count()).data();

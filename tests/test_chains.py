@@ -23,6 +23,7 @@ from .support import (
     threads,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:linstack found nothing.* in StackedLayerNorm")
 ACTIVATIONS = {
     "relu": nn.ReLU,
     "leaky relu": lambda: nn.LeakyReLU(0.2),

@@ -117,9 +117,17 @@ def test_an_ensemble_is_less_sure_of_noise():
         pytest.param(
             ["dense", "rank-1", "logsumexp-per-stack"], "8,3,16,32", marks=pytest.mark.thorough
         ),
-        (["routed-skewed", "ensembles", "conv1d"], "8,2,3,16,32"),
+        (["routed-skewed", "ensembles", "conv1d", "adapters"], "8,2,3,16,32"),
         (
-            ["tabm", "critics-droq", "critics-acting", "mlp-norm", "any-sb3", "any-pair"],
+            [
+                "tabm",
+                "critics-droq",
+                "critics-acting",
+                "mlp-norm",
+                "any-sb3",
+                "any-pair",
+                "dense-autocast",
+            ],
             "8,3,16,32",
         ),
     ],

@@ -1,5 +1,6 @@
 // The kernels, compiled once for each instruction set inside an anonymous namespace.
 // The including file defines LINSTACK_LANES, kTileVectors and kBlockColumns.
+// With LINSTACK_MULTIPLIES_PAIRS, products round their factors to bfloat16 and multiply pairs.
 // Each file builds on those above it.
 
 // clang-format off
@@ -11,8 +12,10 @@
 #include "tile.h"
 #include "loops.h"
 #include "tiny.h"
+#include "weights.h"
 #include "product.h"
 #include "outer_product.h"
+#include "storage.h"
 #include "reduction.h"
 #include "strips.h"
 #include "activations.h"

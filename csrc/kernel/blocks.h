@@ -85,6 +85,11 @@ struct Lookahead {
     *last = kZeros.values;
     end = last;
   }
+
+  // Asks at once for the lines that a sweep with this many requests would not reach.
+  void shorten_to(Index requests) {
+    for (; end - next > requests; ++next) __builtin_prefetch(*next);
+  }
 };
 
 // Calls body(std::integral_constant<int, count>) for a count from 1 to Max.

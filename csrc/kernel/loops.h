@@ -45,8 +45,8 @@ __attribute__((noinline)) void dot_rows(const Panel& panel, const Storage* colum
   for (; column + 4 <= count; column += 4) {
     dots<kUpper, 4, kInPairs>(panel.rows, panel.sinks, columns, stride, column, depth);
     if constexpr (Rows > kUpper)
-      dots<Rows - kUpper, 4, kInPairs>(panel.rows + kUpper, panel.sinks + kUpper, columns, stride, column,
-                             depth);
+      dots<Rows - kUpper, 4, kInPairs>(panel.rows + kUpper, panel.sinks + kUpper, columns, stride,
+                                       column, depth);
   }
   for (; column < count; ++column)
     dots<Rows, 1, kInPairs>(panel.rows, panel.sinks, columns, stride, column, depth);
@@ -55,7 +55,7 @@ __attribute__((noinline)) void dot_rows(const Panel& panel, const Storage* colum
 // panel x `count` contiguous columns that lie `stride` apart, into the panel's sinks.
 template <bool kInPairs, class Storage>
 void sweep_dots(const Panel& panel, const Storage* columns, Index stride, Index count,
-                       Index depth) {
+                Index depth) {
   with_constant<kTileRows>(panel.count, [&](auto rows) {
     dot_rows<decltype(rows)::value, kInPairs>(panel, columns, stride, count, depth);
   });

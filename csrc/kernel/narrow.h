@@ -27,6 +27,11 @@ LINSTACK_INLINE Vector widened(Halves halves) {
 #endif
 }
 
+#if defined(LINSTACK_X86_INTRINSICS) && defined(LINSTACK_MULTIPLIES_PAIRS)
+// This instruction rounds as the code below does, except that a subnormal number becomes zero.
+LINSTACK_INLINE Halves narrowed(Vector value) { return Halves(_mm512_cvtneps_pbh(value)); }
+LINSTACK_INLINE Words rounded(Vector value) { return Words(widened(narrowed(value))); }
+#else
 // The upper half of each word is the nearest bfloat16. The lower half is of no use.
 LINSTACK_INLINE Words rounded(Vector value) {
   const Words bits = Words(value);
@@ -36,6 +41,7 @@ LINSTACK_INLINE Words rounded(Vector value) {
 LINSTACK_INLINE Halves narrowed(Vector value) {
   return __builtin_convertvector(rounded(value) >> 16, Halves);
 }
+#endif
 
 // These extend `Whole` and `Partial` to either storage.
 template <class Part>
@@ -47,12 +53,17 @@ LINSTACK_INLINE Vector get(Whole, const Bfloat* source) {
   return widened(load_bits<Halves>(source));
 }
 
-// Masks exist for 32-bit lanes on every processor, so an odd last number goes by itself.
+// Only AVX-512 has masks for 16-bit lanes. Elsewhere an odd last number goes by itself.
 LINSTACK_INLINE Vector get(Partial part, const Bfloat* source) {
+#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 16
+  const __m512i halves = _mm512_maskz_loadu_epi16((1u << part.count) - 1, source);
+  return widened(load_bits<Halves>(&halves));
+#else
   const Oct pairs = load_first<Oct>(reinterpret_cast<const float*>(source), part.count / 2);
   const Vector last = splat(linstack::widened(source[part.count - 1]));
   const Vector others = widened(load_bits<Halves>(&pairs));
   return load(kLaneNumbers) == static_cast<float>(part.count - 1) ? last : others;
+#endif
 }
 
 LINSTACK_INLINE void put(Whole, Bfloat* target, Vector value) {
@@ -61,10 +72,14 @@ LINSTACK_INLINE void put(Whole, Bfloat* target, Vector value) {
 
 LINSTACK_INLINE void put(Partial part, Bfloat* target, Vector value) {
   const Halves halves = narrowed(value);
+#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 16
+  _mm512_mask_storeu_epi16(target, (1u << part.count) - 1, _mm512_castsi256_si512(__m256i(halves)));
+#else
   Vector pairs{};
   std::memcpy(&pairs, &halves, sizeof halves);
   store_first(reinterpret_cast<float*>(target), pairs, part.count / 2);
   target[part.count - 1].bits = halves[part.count - 1];
+#endif
 }
 
 LINSTACK_INLINE void narrow_row(Address target, const float* row, Index size) {

@@ -14,11 +14,12 @@ struct Side {
   Index first_in_weight_grad = 0;
 };
 
-struct RowBatch {
+template <class Pointer>
+struct RowBatchOf {
   Index count;
   static constexpr Index kMost = kMultipliesPairs ? 2 * kBlockDepth : kBlockDepth;
   Index group[kMost];
-  Address down[kMost], across[kMost];
+  Pointer down[kMost], across[kMost];
 };
 
 // A narrow gradient is summed as floats, in parts of at most this size.
@@ -31,7 +32,7 @@ struct OuterScratch {
   alignas(64) float results[kTileRows][kMaxColumns];
   alignas(64) float row[kMaxColumns], other_row[kMaxColumns];
   alignas(64) float across_scale_grad[kMaxColumns];
-  RowBatch batches[2];
+  alignas(64) char batches[2 * sizeof(RowBatchOf<Address>)];
   InPlace in_place;
   Lookahead lookahead;
 };
@@ -41,7 +42,10 @@ inline void add_to(double* sums, const float* values, Index size) {
   for (Index at = 0; at < size; ++at) sums[at] += values[at];
 }
 
+template <class Pointer>
 class OuterProductTask {
+  using RowBatch = RowBatchOf<Pointer>;
+
  public:
   OuterProductTask(const OuterProduct& job, const OuterSums& sums, const Task& task,
                    OuterScratch& scratch)
@@ -73,7 +77,7 @@ class OuterProductTask {
   void run() {
     clear_sums();
     Cursor cursor(job_.grouping, task_, task_.groups);
-    RowBatch* batches = scratch_.batches;
+    RowBatch* batches = reinterpret_cast<RowBatch*>(scratch_.batches);
     Index next_matrix = job_.weights.shared ? 0 : task_.groups.begin;  // the first not yet written
     next_matrix += job_.adds_to_first;
     take_rows(cursor, batches[0]);
@@ -91,8 +95,9 @@ class OuterProductTask {
 
  private:
   float* matrix_at(Index matrix) const {
-    if (job_.weight_grad.is_narrow()) return scratch_.part;
-    return job_.weight_grad ? (job_.weight_grad + matrix * job_.outputs * job_.inputs).floats() : nullptr;
+    if (Pointer(job_.weight_grad).is_narrow()) return scratch_.part;
+    return job_.weight_grad ? (job_.weight_grad + matrix * job_.outputs * job_.inputs).floats()
+                            : nullptr;
   }
 
   // The gradient of a matrix that no row has used is zero.
@@ -100,8 +105,9 @@ class OuterProductTask {
     if (!job_.weight_grad || matrices.size() <= 0) return;
     const Index outputs = job_.outputs, inputs = job_.inputs;
     const auto clear_rows = [&](Range rows) {
-      job_.weight_grad.is_narrow() ? clear(job_.weight_grad.as<std::uint16_t>(), inputs, rows, task_.inputs)
-                                   : clear(job_.weight_grad.floats(), inputs, rows, task_.inputs);
+      Pointer(job_.weight_grad).is_narrow()
+          ? clear(job_.weight_grad.as<std::uint16_t>(), inputs, rows, task_.inputs)
+          : clear(job_.weight_grad.floats(), inputs, rows, task_.inputs);
     };
     if (task_.outputs.size() == outputs)
       return clear_rows({matrices.begin * outputs, matrices.end * outputs});
@@ -124,7 +130,8 @@ class OuterProductTask {
         const Index left = cursor.left_in_group() + 1;
         limit = std::min(left, even_block(left, most, 4));
       }
-      const Address down = down_.rows.at(run, 0), across = across_.rows.at(run, 0);
+      const Pointer down = down_.rows.at<Pointer>(run, 0),
+                    across = across_.rows.at<Pointer>(run, 0);
       const Index down_stride = down_.rows.row_stride, across_stride = across_.rows.row_stride;
       for (Index row = 0; row < run.count; ++row) {
         batch.group[count + row] = run.group;
@@ -142,7 +149,7 @@ class OuterProductTask {
   }
 
   // Some columns of a row, as contiguous floats.
-  LINSTACK_INLINE const float* read(const Side& side, Address row, Index group, Range columns,
+  LINSTACK_INLINE const float* read(const Side& side, Pointer row, Index group, Range columns,
                                     float* buffer) const {
     const Index stride = side.rows.column_stride;
     return contiguous(row + columns.begin * stride, stride, columns.size(),
@@ -155,7 +162,7 @@ class OuterProductTask {
   }
 
   // Some columns of one row of the batch as it is packed. In pairs, that is made of two rows.
-  LINSTACK_INLINE const float* read_to_pack(const Side& side, const Address* rows,
+  LINSTACK_INLINE const float* read_to_pack(const Side& side, const Pointer* rows,
                                             const RowBatch& batch, Index k, Range columns,
                                             bool packs) const {
     if (!(kMultipliesPairs && in_pairs_ && packs))
@@ -175,7 +182,8 @@ class OuterProductTask {
       return add_few_rows(batch);
     const Range down = down_.columns, across = across_.columns;
     const bool packs = down.size() > kTileRows && batch.count > 2;
-    const bool copies = packs || across_.rows.column_stride != 1 || across_.rows.data.is_narrow() || (merged_ && across_.scale);
+    const bool copies = packs || across_.rows.column_stride != 1 || across_.rows.data.is_narrow() ||
+                        (merged_ && across_.scale);
     const bool fits = !copies || (!packs && batch.count * kMaxColumns <= kPackedFloats);
     const Index width = even_block(across.size(), fits ? kMaxColumns : kBlockColumns, kTileColumns);
     const auto block_at = [&](Index at) { return Range{at, std::min(at + width, across.end)}; };
@@ -249,7 +257,7 @@ class OuterProductTask {
            chunk.size());
   }
 
-  void look_ahead(const Side& side, const Address* rows, Index count, Range columns) {
+  void look_ahead(const Side& side, const Pointer* rows, Index count, Range columns) {
     if (side.rows.column_stride != 1) return;
     for (Index k = 0; k < count; ++k)
       scratch_.lookahead.add(rows[k] + columns.begin, columns.size());
@@ -331,7 +339,8 @@ class OuterProductTask {
       if (!packed) {
         sweep_in_place<float>(panel, scratch_.in_place);
       } else if (in_pairs_) {
-        sweep_packed<ColumnPanels::kStep, kMultipliesPairs>(panel, right, upcoming, scratch_.lookahead);
+        sweep_packed<ColumnPanels::kStep, kMultipliesPairs>(panel, right, upcoming,
+                                                            scratch_.lookahead);
       } else {
         sweep_packed<ColumnPanels::kStep, false>(panel, right, upcoming, scratch_.lookahead);
       }
@@ -385,42 +394,9 @@ class OuterProductTask {
   const Task& task_;
   OuterScratch& scratch_;
   Side down_, across_;
-  bool merged_;  // the groups share batches: their scales are applied to the rows beforehand
-  bool direct_;  // the tile writes the weight gradient itself
+  bool merged_;    // the groups share batches: their scales are applied to the rows beforehand
+  bool direct_;    // the tile writes the weight gradient itself
   bool in_pairs_;  // a batch that is packed is packed in pairs
   float* weight_grad_ = nullptr;
   bool overwrites_ = true;
 };
-
-// Takes each matrix of a narrow gradient part by part, and rounds each part once it has all its rows.
-inline void in_rounded_parts(const OuterProduct& job, const OuterSums& sums, const Task& task,
-                             OuterScratch& scratch) {
-  const Index height = even_block(task.outputs.size(), kPartOutputs, kTileRows);
-  const Index width = even_block(task.inputs.size(), kPartInputs, kTileColumns);
-  for (Index group = task.groups.begin; group < task.groups.end; ++group) {
-    Task part{{group, group + 1}, 0, 1, task.outputs, task.inputs};
-    if (!job.grouping.count(group) || !task.inputs.size()) {
-      OuterProductTask(job, sums, part, scratch).run();
-      continue;
-    }
-    for (Index output = task.outputs.begin; output < task.outputs.end; output += height) {
-      for (Index input = task.inputs.begin; input < task.inputs.end; input += width) {
-        part.outputs = {output, std::min(output + height, task.outputs.end)};
-        part.inputs = {input, std::min(input + width, task.inputs.end)};
-        OuterProductTask(job, input == task.inputs.begin ? sums : OuterSums{}, part, scratch).run();
-        const Address corner = job.weight_grad + ((group * job.outputs + output) * job.inputs + input);
-        const Index size = part.inputs.size();
-        for (Index row = 0; row < part.outputs.size(); ++row)
-          narrow_row(corner + row * job.inputs, scratch.part + row * size, size);
-      }
-    }
-  }
-}
-
-void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Task& task,
-                        void* scratch) {
-  if (ran_as_tiny(job, sums, task)) return;
-  OuterScratch& own = *static_cast<OuterScratch*>(scratch);
-  if (job.weight_grad.is_narrow()) return in_rounded_parts(job, sums, task, own);
-  OuterProductTask(job, sums, task, own).run();
-}

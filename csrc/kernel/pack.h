@@ -17,7 +17,8 @@ LINSTACK_INLINE const float* contiguous(Address source, Index stride, Index size
     const Vector value = splat(source.value());
     for (Index at = 0; at < size; at += kLanes) store(buffer + at, value);
   } else if (source.is_narrow()) {
-    for (Index at = 0; at < size; ++at) buffer[at] = linstack::widened(source.as<Bfloat>()[at * stride]);
+    for (Index at = 0; at < size; ++at)
+      buffer[at] = linstack::widened(source.as<Bfloat>()[at * stride]);
   } else {
     for (Index at = 0; at < size; ++at) buffer[at] = source.floats()[at * stride];
   }
@@ -107,7 +108,8 @@ LINSTACK_INLINE void pack_columns(const Packed& block, Index ahead, SourceOf sou
     const float*
         sources[kLanes];  // lanes past the edge repeat the last column and are never stored
     for (int lane = 0; lane < kLanes; ++lane)
-      sources[lane] = column + lane < block.columns ? source_of(column + lane, lane) : sources[lane - 1];
+      sources[lane] =
+          column + lane < block.columns ? source_of(column + lane, lane) : sources[lane - 1];
     const Index width = block.strip_width(column);
     float* target = block.strip(column) + column % kTileColumns;
     const auto put_row = [&](Index k, Vector row) LINSTACK_ALWAYS {
@@ -135,7 +137,8 @@ LINSTACK_INLINE void pack_columns(const Packed& block, Index ahead, SourceOf sou
     for (; k < depth; ++k) {
       Words row;
       LINSTACK_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) row[lane] = load_bits<std::uint32_t>(sources[lane] + k);
+      for (int lane = 0; lane < kLanes; ++lane)
+        row[lane] = load_bits<std::uint32_t>(sources[lane] + k);
       put_row(k, Vector(row));
     }
   }

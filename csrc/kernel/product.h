@@ -26,22 +26,16 @@ constexpr Index kSumColumns = 256, kSumFloats = 256 * (kSumColumns + kLine);
 
 struct ProductScratch {
   alignas(64) float sums[kSumFloats];
-  alignas(64) float columns[kLanes][2 * kBlockDepth + kLine];
-  alignas(64) float weights[kPackedFloats];
+  WeightScratch weights;
   alignas(64) float rows[kTileRows][kDotDepth + kLine];
   alignas(64) float results[kTileRows][kMaxColumns];
-  alignas(64) float row[kMaxColumns], other_row[kMaxColumns];
+  alignas(64) float row[kMaxColumns];
   InPlace in_place;
   Lookahead lookahead;
 };
 static_assert(sizeof(ProductScratch) <= kScratchBytes);
 
-// Part of one weight matrix.
-struct WeightBlock {
-  Address matrix;
-  Range outputs, inputs;
-};
-
+template <class Pointer>
 class ProductTask {
  public:
   ProductTask(const Product& job, const Task& task, ProductScratch& scratch)
@@ -60,11 +54,13 @@ class ProductTask {
   }
 
  private:
+  static bool is_narrow(Pointer address) { return address.is_narrow(); }
+
   // Where the rows of a panel lie, at the current block's first columns.
   struct PanelRows {
     int count;
     Index group[kTileRows];
-    Address x[kTileRows], against[kTileRows], y[kTileRows];
+    Pointer x[kTileRows], against[kTileRows], y[kTileRows];
   };
 
   // All blocks of the one matrix that `groups` use.
@@ -83,7 +79,7 @@ class ProductTask {
                   lies_in_pairs(job_.weights.data, job_.weights.input_stride, job_.inputs)));
     const Index most_depth = method == Method::kDots ? kDotDepth : kBlockDepth * (1 + in_pairs_);
     const Index depth = even_block(job_.inputs, most_depth, kLine);
-    const bool keeps_sums = job_.y.data.is_narrow() && job_.inputs > depth;
+    const bool keeps_sums = is_narrow(job_.y.data) && job_.inputs > depth;
     const Index most_width = method != Method::kPacked ? kMaxColumns
                              : keeps_sums              ? kSumColumns
                                                        : kBlockColumns;
@@ -131,28 +127,6 @@ class ProductTask {
     }
   }
 
-  Address corner(const WeightBlock& block) const {
-    return block.matrix + (block.outputs.begin * job_.weights.output_stride +
-                           block.inputs.begin * job_.weights.input_stride);
-  }
-
-  // The weights from one input to all outputs of the block.
-  const float* weight_row(const WeightBlock& block, Index k, float* buffer) const {
-    return contiguous(corner(block) + k * job_.weights.input_stride, job_.weights.output_stride,
-                      block.outputs.size(), nullptr, buffer);
-  }
-
-  // The weights from two inputs to all outputs of the block.
-  const float* weight_pairs(const WeightBlock& block, Index k) const {
-    const Index size = block.outputs.size();
-    const auto row = [&](Index at, float* buffer) {
-      return adjacent(corner(block) + at * job_.weights.input_stride, job_.weights.output_stride,
-                      size, nullptr, buffer);
-    };
-    const Address second = k + 1 < block.inputs.size() ? row(k + 1, scratch_.other_row) : nullptr;
-    return interleaved(row(k, scratch_.row), second, size, scratch_.row);
-  }
-
   // A row as the current method multiplies it.
   LINSTACK_INLINE const float* elements(Address row, Index stride, Index size, const float* scale,
                                         float* buffer) const {
@@ -160,36 +134,10 @@ class ProductTask {
     return contiguous(row, stride, size, scale, buffer);
   }
 
-  Packed packed_weights(const WeightBlock& block) {
-    const Index depth = block.inputs.size(), stride = job_.weights.output_stride;
-    const Packed packed{scratch_.weights, kMultipliesPairs ? ceil_div(depth, 2) : depth,
-                        block.outputs.size()};
-    if (job_.weights.input_stride != 1) {
-      for (Index k = 0; k < packed.depth; ++k)
-        pack_row(packed, k,
-                 kMultipliesPairs ? weight_pairs(block, 2 * k) : weight_row(block, k, scratch_.row));
-      return packed;
-    }
-    const Address first = corner(block);
-    const Index ahead = kLanes * stride * first.number_size();
-    const auto in_place = [&](Index column, int) { return (first + column * stride).floats(); };
-    const auto converted = [&](Index column, int lane) {
-      return elements(first + column * stride, 1, depth, nullptr, scratch_.columns[lane]);
-    };
-    if (lies_in_pairs(first, 1, depth)) {
-      pack_columns<!kMultipliesPairs>(packed, ahead, in_place);
-    } else if (kMultipliesPairs || first.is_narrow()) {
-      pack_columns<false>(packed, 0, converted);
-    } else {
-      pack_columns<false>(packed, ahead, in_place);
-    }
-    return packed;
-  }
-
   void by_packed_tiles(Cursor cursor, Index rows, const WeightBlock& block,
                        const WeightBlock& next) {
     const Weights& weights = job_.weights;
-    const Packed packed = packed_weights(block);
+    const Packed packed = packed_weights(weights, block, scratch_.weights);
     const bool by_columns = weights.input_stride == 1;
 
     // Each panel fetches the next panel's rows and its share of the next block of weights.
@@ -199,7 +147,7 @@ class ProductTask {
     if (has_brief_panels(packed)) {
       scratch_.lookahead.clear();
       for (Index span = 0; span < spans; ++span)
-        scratch_.lookahead.add(corner(next) + span * span_stride, span_size);
+        scratch_.lookahead.add(next.corner(weights) + span * span_stride, span_size);
       return sweep_briskly(cursor, block, packed);
     }
     const Index share = ceil_div(spans, ceil_div(rows, kTileRows));
@@ -210,11 +158,12 @@ class ProductTask {
       if (job_.x.column_stride == 1)
         for (int row = 0; row < following.count; ++row)
           lookahead.add(following.x[row], block.inputs.size());
-      if (job_.y.data.is_narrow() && block.inputs.end == job_.inputs)
+      if (is_narrow(job_.y.data) && block.inputs.end == job_.inputs)
         for (int row = 0; row < following.count; ++row)
           lookahead.add(following.y[row], packed.columns);
+      lookahead.shorten_to(packed.depth / 4 * ceil_div(packed.columns, kTileColumns));
       for (const Index end = std::min(span + share, spans); span < end; ++span)
-        lookahead.add(corner(next) + span * span_stride, span_size);
+        lookahead.add(next.corner(weights) + span * span_stride, span_size);
       Upcoming upcoming;
       upcoming.count = panel.count;
       for (int row = 0; row < panel.count; ++row) upcoming.rows[row] = panel.sinks[row].target;
@@ -225,8 +174,8 @@ class ProductTask {
   // Whether preparing each panel would rival multiplying it, and `sweep_briskly` can spare that.
   bool has_brief_panels(const Packed& packed) const {
     return packed.depth <= 4 * kLine && !job_.input_scale && !job_.column_sums &&
-           job_.x.column_stride == 1 && !kMultipliesPairs && !job_.x.data.is_narrow() &&
-           !job_.y.data.is_narrow();
+           job_.x.column_stride == 1 && !kMultipliesPairs && !is_narrow(job_.x.data) &&
+           !is_narrow(job_.y.data);
   }
 
   void sweep_briskly(Cursor cursor, const WeightBlock& block, const Packed& packed) {
@@ -241,8 +190,8 @@ class ProductTask {
       count = 0;
     };
     for (Run run; (run = cursor.take(job_.grouping.total)).count;) {
-      const float* x = job_.x.at(run, block.inputs.begin).floats();
-      Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin).floats(), block);
+      const float* x = job_.x.at<Pointer>(run, block.inputs.begin).floats();
+      Sink sink = sink_for(run.group, job_.y.at<Pointer>(run, block.outputs.begin).floats(), block);
       const Index addend_stride = sink.addend == sink.target ? y_stride : 0;
       for (Index row = 0; row < run.count; ++row, x += x_stride) {
         for (Index k = 0; k < packed.depth; k += kLine) __builtin_prefetch(x + ahead + k);
@@ -260,33 +209,33 @@ class ProductTask {
   void by_tiles_in_place(Cursor cursor, const WeightBlock& block) {
     InPlace& weights = scratch_.in_place;
     for (Index k = 0; k < block.inputs.size(); ++k)
-      weights.rows[k] = (corner(block) + k * job_.weights.input_stride).as<char>();
+      weights.rows[k] = (block.corner(job_.weights) + k * job_.weights.input_stride).floats();
     weights.seal(block.inputs.size(), block.outputs.size());
-    const auto sweep = block.matrix.is_narrow() ? sweep_in_place<Bfloat> : sweep_in_place<float>;
+    const auto sweep = is_narrow(block.matrix) ? sweep_in_place<Bfloat> : sweep_in_place<float>;
     for_each_panel(cursor, block,
                    [&](const Panel& panel, const PanelRows&) { sweep(panel, weights); });
   }
 
   void by_dots(Cursor cursor, const WeightBlock& block) {
     const Index depth = block.inputs.size(), count = block.outputs.size();
-    Address columns = corner(block);
+    Address columns = block.corner(job_.weights);
     Index stride = job_.weights.output_stride;
     if (job_.weights.input_stride != 1) {
       static_assert(kFewOutputs * kDotDepth <= kPackedFloats);
       for (Index column = 0; column < count; ++column)
         for (Index k = 0; k < depth; ++k)
-          scratch_.weights[column * depth + k] =
+          scratch_.weights.packed[column * depth + k] =
               (columns + (column * stride + k * job_.weights.input_stride)).value();
-      columns = scratch_.weights;
+      columns = scratch_.weights.packed;
       stride = depth;
     }
     for_each_panel(cursor, block, [&](const Panel& panel, const PanelRows& following) {
       for (int row = 0; row < following.count; ++row)
         for (Index k = 0; k < std::min<Index>(depth, 8 * kLine); k += kLine)
-          __builtin_prefetch((following.x[row] + k).as<char>());
+          __builtin_prefetch((following.x[row] + k).floats());
       if (kMultipliesPairs && in_pairs_) {
         sweep_dots<kMultipliesPairs>(panel, columns.as<Bfloat>(), stride, count, depth / 2);
-      } else if (columns.is_narrow()) {
+      } else if (is_narrow(columns)) {
         sweep_dots<false>(panel, columns.as<Bfloat>(), stride, count, depth);
       } else {
         sweep_dots<false>(panel, columns.floats(), stride, count, depth);
@@ -297,10 +246,12 @@ class ProductTask {
   void by_shallow_loop(Cursor cursor, const WeightBlock& block) {
     static constexpr Index kRowsAtOnce = 256;  // they stay in cache from column to column
     const float* weights[kShallowDepth];
-    for (Index k = 0; k < job_.inputs; ++k) weights[k] = weight_row(block, k, scratch_.results[k]);
+    for (Index k = 0; k < job_.inputs; ++k)
+      weights[k] = block.row(job_.weights, k, scratch_.results[k]);
     if (job_.inputs == 0) weights[0] = kZeros.values;
     for (Run run; (run = cursor.take(kRowsAtOnce)).count;) {
-      const Sink sink = sink_for(run.group, job_.y.at(run, block.outputs.begin).floats(), block);
+      const Sink sink =
+          sink_for(run.group, job_.y.at<Pointer>(run, block.outputs.begin).floats(), block);
       ShallowRows rows{run.count,
                        kZeros.values,
                        0,
@@ -310,7 +261,7 @@ class ProductTask {
                        job_.y.row_stride,
                        sink.addend == sink.target ? job_.y.row_stride : 0};
       if (job_.inputs > 0) {
-        rows.x = job_.x.at(run, 0).floats();
+        rows.x = job_.x.at<Pointer>(run, 0).floats();
         rows.x_stride = job_.x.row_stride;
         rows.x_column_stride = job_.x.column_stride;
         if (job_.input_scale) rows.input_scale = job_.input_scale + run.group * job_.inputs;
@@ -333,14 +284,15 @@ class ProductTask {
   LINSTACK_INLINE void take_rows(Cursor& cursor, const WeightBlock& block, PanelRows& rows) const {
     int count = 0;
     for (Run run; count < kTileRows && (run = cursor.take(kTileRows - count)).count;) {
-      const Address x = job_.x.at(run, block.inputs.begin), y = job_.y.at(run, block.outputs.begin);
+      const Pointer x = job_.x.at<Pointer>(run, block.inputs.begin),
+                    y = job_.y.at<Pointer>(run, block.outputs.begin);
       for (Index row = 0; row < run.count; ++row, ++count) {
         rows.group[count] = run.group;
         rows.x[count] = x + row * job_.x.row_stride;
         rows.y[count] = y + row * job_.y.row_stride;
         if (job_.column_sums)
           rows.against[count] =
-              job_.against.at(run, block.outputs.begin) + row * job_.against.row_stride;
+              job_.against.at<Pointer>(run, block.outputs.begin) + row * job_.against.row_stride;
       }
     }
     rows.count = count;
@@ -366,13 +318,13 @@ class ProductTask {
         if (scale) scale += group * job_.inputs + block.inputs.begin;
         panel.rows[row] = elements(rows.x[row], job_.x.column_stride, block.inputs.size(), scale,
                                    scratch_.rows[row]);
-        float* y = job_.y.data.is_narrow() ? sums + row * sum_stride_ : rows.y[row].floats();
+        float* y = is_narrow(job_.y.data) ? sums + row * sum_stride_ : rows.y[row].floats();
         finals[row] = sink_for(group, y, block);
         if (job_.column_sums) panel.sinks[row] = overwrite(scratch_.results[row]);
       }
       sweep(panel, both[now ^ 1]);
       if (job_.column_sums) add_to_column_sums(rows, sinks, block);
-      if (!job_.y.data.is_narrow()) continue;
+      if (!is_narrow(job_.y.data)) continue;
       for (int row = 0; row < rows.count && block.inputs.end == job_.inputs; ++row)
         narrow_row(rows.y[row], finals[row].target, block.outputs.size());
       if (block.inputs.size() < job_.inputs) sums += rows.count * sum_stride_;
@@ -403,8 +355,3 @@ class ProductTask {
   bool in_pairs_ = false;  // These two are set for each matrix.
   Index sum_stride_ = 0;
 };
-
-void product_task(const Product& job, const Task& task, void* scratch) {
-  if (ran_as_tiny(job, task)) return;
-  ProductTask(job, task, *static_cast<ProductScratch*>(scratch)).run();
-}

@@ -1,5 +1,6 @@
 // One task of a Reduction. z exists only as a chunk that stays in cache: the product writes it, and
-// it is either folded into y or, for a logsumexp, turned into its gradient and multiplied twice more.
+// it is either folded into y or, for a logsumexp, turned into its gradient and multiplied twice
+// more.
 
 constexpr Index kChunkRows = 256, kChunkStride = kChunkColumns + kLine;
 constexpr int kBundle = 4;

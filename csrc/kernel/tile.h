@@ -77,11 +77,13 @@ __attribute__((noinline)) void packed_tiles(const Panel& panel, const Packed& bl
       __builtin_prefetch(*line, 0, 2);
       line += line < last_line;
       LINSTACK_UNROLL
-      for (int j = 0; j < 4; ++j) tile.template add<kArePairs>(left, at + j * Step, right + j * width, Whole{});
+      for (int j = 0; j < 4; ++j)
+        tile.template add<kArePairs>(left, at + j * Step, right + j * width, Whole{});
       at += 4 * Step;
       right += 4 * width;
     }
-    for (; right != end; at += Step, right += width) tile.template add<kArePairs>(left, at, right, Whole{});
+    for (; right != end; at += Step, right += width)
+      tile.template add<kArePairs>(left, at, right, Whole{});
     tile.finish(panel.sinks, column, last);
   }
   lookahead.next = line;
@@ -95,13 +97,13 @@ void sweep_packed(const Panel& panel, const Packed& block, const Upcoming& upcom
   with_constant<kTileRows>(panel.count, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
     if (whole)
-      packed_tiles<kRows, kTileVectors, Step, kArePairs>(panel, block, {0, whole}, Whole{}, upcoming,
-                                              lookahead);
+      packed_tiles<kRows, kTileVectors, Step, kArePairs>(panel, block, {0, whole}, Whole{},
+                                                         upcoming, lookahead);
     if (!rest) return;
     with_constant<kTileVectors>(ceil_div(rest, kLanes), [&](auto vectors) {
-      packed_tiles<kRows, decltype(vectors)::value, Step, kArePairs>(panel, block, {whole, block.columns},
-                                                          Partial{(rest - 1) % kLanes + 1},
-                                                          upcoming, lookahead);
+      packed_tiles<kRows, decltype(vectors)::value, Step, kArePairs>(
+          panel, block, {whole, block.columns}, Partial{(rest - 1) % kLanes + 1}, upcoming,
+          lookahead);
     });
   });
 }
@@ -140,7 +142,9 @@ LINSTACK_INLINE Index in_place_tiles(const Panel& panel, InPlace& block, Range b
           [&](Vector& sum, int row, Index at) { sum = load(block.carried[row] + column + at); });
     }
     for (Index k = band.begin; k < band.end; ++k) {
-      const auto row = [&](Index at) { return static_cast<const Storage*>(block.rows[at]) + column; };
+      const auto row = [&](Index at) {
+        return static_cast<const Storage*>(block.rows[at]) + column;
+      };
       LINSTACK_UNROLL
       for (Index at = 0; at < width; at += 64 / sizeof(Storage))
         __builtin_prefetch(row(k + 2 * InPlace::kBand) + at, 0, 2);
@@ -167,12 +171,13 @@ __attribute__((noinline)) void in_place_bands(const Panel& panel, InPlace& block
     column = in_place_tiles<Storage, Rows, 1>(panel, block, band, column, columns, Whole{});
     if (column < columns)
       in_place_tiles<Storage, Rows, 1>(panel, block, band, column, column + kLanes,
-                              Partial{columns - column});
+                                       Partial{columns - column});
   }
 }
 
 template <class Storage>
 void sweep_in_place(const Panel& panel, InPlace& block) {
-  with_constant<kTileRows>(panel.count,
-                           [&](auto rows) { in_place_bands<Storage, decltype(rows)::value>(panel, block); });
+  with_constant<kTileRows>(panel.count, [&](auto rows) {
+    in_place_bands<Storage, decltype(rows)::value>(panel, block);
+  });
 }

@@ -58,8 +58,8 @@ __attribute__((noinline)) void row_by_row(const Product job, const Task task) {
       bias(job.bias, job.outputs, kZeros), output_scale(job.output_scale, job.outputs, kOnes);
   const Index first = task.outputs.begin, outputs = task.outputs.size();
   const auto multiply = [&](Index group, const float* x, float* y) LINSTACK_ALWAYS {
-    const float* weights =
-        job.weights.data.floats() + group * job.weights.group_stride + first * job.weights.output_stride;
+    const float* weights = job.weights.data.floats() + group * job.weights.group_stride +
+                           first * job.weights.output_stride;
     const float* scale = input_scale.of(group);
     const bool adds = job.adds || (job.summed && group > 0);
     const Sink sink{y, output_scale.of(group) + first, adds ? y : bias.of(group) + first};
@@ -82,8 +82,8 @@ __attribute__((noinline)) void row_by_row(const Product job, const Task task) {
     }
   };
   const auto multiply_run = [&](const Run& run) LINSTACK_ALWAYS {
-    const float* x = job.x.at(run, 0).floats();
-    float* y = job.y.at(run, first).floats();
+    const float* x = job.x.at<FloatAddress>(run, 0).floats();
+    float* y = job.y.at<FloatAddress>(run, first).floats();
     for (Index row = 0; row < run.count; ++row, x += job.x.row_stride, y += job.y.row_stride)
       multiply(run.group, x, y);
   };
@@ -102,7 +102,6 @@ inline bool ran_as_tiny(const Product& job, const Task& task) {
   const Index inputs = job.inputs, outputs = job.outputs;
   const Index rows = job.typical_rows ? job.typical_rows : job.grouping.mean_rows();
   if (job.column_sums || !rows || !inputs || std::max(inputs, outputs) > kMaxColumns) return false;
-  if (job.x.data.is_narrow() || job.weights.data.is_narrow() || job.y.data.is_narrow()) return false;
 
   // These are the cycles for one row. The other methods mostly have a fixed cost for each group.
   const Index others = (job.weights.shared ? 40 : 160) / rows + (rows <= 16 ? 12 : 0);
@@ -140,7 +139,8 @@ __attribute__((noinline)) void across_groups(const OuterProduct job, const Outer
     }
     return sum;
   };
-  if (HasScales && job.weight_grad) clear(job.weight_grad.floats(), inputs, task.outputs, task.inputs);
+  if (HasScales && job.weight_grad)
+    clear(job.weight_grad.floats(), inputs, task.outputs, task.inputs);
   if (sums.r_grad) clear(sums.r_grad, inputs, task.groups, task.inputs);
   if (sums.s_grad) clear(sums.s_grad, outputs, task.groups, task.outputs);
   for (Index first = task.groups.begin; first < task.groups.end; first += kGroupsAtOnce) {
@@ -158,7 +158,8 @@ __attribute__((noinline)) void across_groups(const OuterProduct job, const Outer
       for (Index input = task.inputs.begin; input < task.inputs.end; ++input) {
         const float* x = job.x.data.floats() + input * job.x.column_stride;
         const float weight =
-            job.weights.data.floats()[output * job.weights.output_stride + input * job.weights.input_stride];
+            job.weights.data
+                .floats()[output * job.weights.output_stride + input * job.weights.input_stride];
         float shared_gradient = 0;
         for (Index group = first; group < end; ++group) {
           const float sum = sum_of_rows([&](Index row) {
@@ -186,8 +187,6 @@ inline bool ran_as_tiny(const OuterProduct& job, const OuterSums& sums, const Ta
   const bool has_scales = job.r;
   const Index rows = job.grouping.run;
   const double cycles = 1. * job.outputs * (job.inputs + 1) * (rows + (has_scales ? 3 : 1));
-  for (const Address operand : {job.x.data, job.dy.data, job.weights.data, job.weight_grad})
-    if (operand.is_narrow()) return false;
   // With a shared weight and no scales, the tiles take many groups at once.
   if (!has_equal_groups(job.grouping, task) || rows == 0 || job.weights.shared != has_scales ||
       cycles > kCyclesToStartAGroup)

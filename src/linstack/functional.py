@@ -8,9 +8,9 @@ from torch import Tensor
 from ._arguments import checks, rows, subsets
 from ._arguments.casts import promoted, under_autocast
 from ._arguments.folds import reduced
-from ._arguments.gates import along_routes
+from ._arguments.gates import with_gates
 from ._arguments.indices import IndexLike, maybe_raw_positions, positions
-from ._arguments.routes import Routes, routes_for
+from ._arguments.routes import Routes
 from ._core.memos import memo_of
 from ._core.run import run
 from ._core.selection import is_sure_of_the_cpu_kernel
@@ -65,17 +65,16 @@ def stacked_linear(
         raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
     mode, given = mode_of(x, weight, bias), Operands(x, weight, None, None, bias)
     if gates is not None or ignore_index is not None:
-        return _with_gates(given, output_subset, stack_subset, reduce, gates, ignore_index)
+        return with_gates(
+            stacked_linear, given, output_subset, stack_subset, reduce, gates, ignore_index
+        )
     routes, option = None, reduce if _dtype is None else (reduce, _dtype)
     if type(stack_subset) is Tensor:
         if mode == "eager" and 0 in stack_subset.stride():
             stack_subset = rows.without_repeats(stack_subset, x)
     elif isinstance(stack_subset, Routes):
-        routes, stack_subset, option = (
-            stack_subset,
-            stack_subset.index,
-            (option, stack_subset.skips),
-        )
+        routes, option = stack_subset, (option, stack_subset.skips)
+        stack_subset = routes.index
     memo = memo_of(given, mode, option, output_subset, stack_subset)
     if memo.direct_spec is not None:
         return run(memo.direct_spec, given, mode, memo)
@@ -91,15 +90,10 @@ def stacked_linear(
         has_rows = mode == "eager" and (index is None or index.numel() > 0)
         memo.is_on_the_cpu_kernel = has_rows and is_sure_of_the_cpu_kernel(mode, x, weight, bias)
     is_on_the_kernel, is_autocast = memo.is_on_the_cpu_kernel, any_autocast_enabled()
-    # In 16 bits, torch's products on a CPU are so fast that sorting would be most of the time.
-    may_pick = not x.is_cpu or (mode == "eager" and (is_autocast or x.element_size() == 2))
-    if stack_subset is not None and may_pick and not is_on_the_kernel:
-        is_for_each_row = type(stack_subset) is Tensor and stack_subset.shape == x.shape[:-1]
-        if not is_for_each_row:
-            fold = None if reduce is None else functools.partial(stacked_linear, reduce=reduce)
-            y = subsets.result_of_stacks(x, weight, bias, stack_subset, fold, mode)
-            if y is not None:
-                return y if _dtype is None else y.to(_dtype)
+    if stack_subset is not None and not is_on_the_kernel:
+        fold = None if reduce is None else functools.partial(stacked_linear, reduce=reduce)
+        if (y := subsets.result_of_stacks(x, weight, bias, stack_subset, fold, mode)) is not None:
+            return y if _dtype is None else y.to(_dtype)
     if is_autocast:
         cast, mixed = under_autocast(Operands(x, weight, bias=bias), is_on_the_kernel, _dtype)
         x, weight, _, _, bias, _ = cast
@@ -108,10 +102,8 @@ def stacked_linear(
     if stack_subset is not None and index is None:
         index = maybe_raw_positions("stack_subset", stack_subset, stacks, weight.device, mode)
     if reduce is not None:
-        operands, dtype = (
-            Operands(x, weight, bias=bias),
-            mixed.result if mixed else _dtype or x.dtype,
-        )
+        operands = Operands(x, weight, bias=bias)
+        dtype = mixed.result if mixed else _dtype or x.dtype
         return reduced(operands, index, reduce, mode, memo, dtype=dtype, mixed=mixed, routes=routes)  # type: ignore[arg-type]
 
     if not stacks:
@@ -130,35 +122,6 @@ def stacked_linear(
     y = run(spec, operands, mode, memo)
     y = y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
     return y if _dtype is None else y.to(_dtype)
-
-
-def _with_gates(
-    given: Operands,
-    output_subset: IndexLike | None,
-    stack_subset: IndexLike | None,
-    reduce: str | None,
-    gates: Tensor | None,
-    ignore_index: int | None,
-) -> Tensor:
-    x, weight, _, _, bias, _ = given
-    stacks = checks.check_stacked(x, weight, bias, stack_subset is not None)
-    mode, routes = mode_of(x, weight, bias, gates if isinstance(gates, Tensor) else None), None
-    if ignore_index is not None:
-        ignore_index = checks.check_ignore_index(ignore_index, stack_subset is not None)
-    if output_subset is not None:
-        weight, bias = subsets.of_outputs(weight, bias, output_subset, mode)
-    if stack_subset is not None:
-        if mode == "eager" and type(stack_subset) is Tensor:
-            stack_subset = rows.without_repeats(stack_subset, x)
-        routes = routes_for(stack_subset, ignore_index, stacks, mode, x, weight, bias)
-        checks.check_routed_rows(x, routes.index.shape)
-        if reduce is not None:
-            checks.check_stack_dimension_remains(x, routes.index)
-    if gates is not None:
-        checks.check_gates(
-            gates, x, (stacks or 1,) if routes is None else routes.index.shape, reduce
-        )
-    return along_routes(stacked_linear, x, weight, bias, routes, reduce, gates)
 
 
 def batch_linear(

@@ -6,12 +6,44 @@ import torch
 from torch import Tensor
 
 from .._op import reference
-from .._torch.calls import surely
-from . import rows
-from .routes import Routes
+from .._op.spec import Operands
+from .._torch.calls import mode_of, surely
+from . import checks, rows, subsets
+from .indices import IndexLike
+from .routes import Routes, routes_for
 
 # This is `functional.stacked_linear`.
 StackedLinear = Callable[..., Tensor]
+
+
+def with_gates(
+    linear: StackedLinear,
+    given: Operands,
+    output_subset: IndexLike | None,
+    stack_subset: IndexLike | None,
+    reduce: str | None,
+    gates: Tensor | None,
+    ignore_index: int | None,
+) -> Tensor:
+    """A call of the layer that has gates, an `ignore_index`, or both."""
+    x, weight, _, _, bias, _ = given
+    stacks = checks.check_stacked(x, weight, bias, stack_subset is not None)
+    mode, routes = mode_of(x, weight, bias, gates if isinstance(gates, Tensor) else None), None
+    if ignore_index is not None:
+        ignore_index = checks.check_ignore_index(ignore_index, stack_subset is not None)
+    if output_subset is not None:
+        weight, bias = subsets.of_outputs(weight, bias, output_subset, mode)
+    if stack_subset is not None:
+        if mode == "eager" and type(stack_subset) is Tensor:
+            stack_subset = rows.without_repeats(stack_subset, x)
+        routes = routes_for(stack_subset, ignore_index, stacks, mode, x, weight, bias)
+        checks.check_routed_rows(x, routes.index.shape)
+        if reduce is not None:
+            checks.check_stack_dimension_remains(x, routes.index)
+    if gates is not None:
+        picks = (stacks or 1,) if routes is None else routes.index.shape
+        checks.check_gates(gates, x, picks, reduce)
+    return along_routes(linear, x, weight, bias, routes, reduce, gates)
 
 
 def along_routes(

@@ -42,6 +42,8 @@ def routes_for(
         return Routes(indices.positions(name, index, stacks, device, mode))
     given = indices.integers(name, index, stacks, device)
     ignored = given == ignore_index
+    if mode == "eager" and given.is_cpu and not ignored.any():  # Only a CPU can tell at no cost.
+        return Routes(indices.positions(name, given, stacks, device, mode))
     index = indices.positions(name, given.masked_fill(ignored, 0), stacks, device, mode)
     if is_sure_of_the_cpu_kernel(mode, x, *parameters) and index.numel():
         return Routes(index.masked_fill_(ignored, stacks), ignored, skips=True)

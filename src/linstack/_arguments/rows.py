@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .._op.reference import group_of_each_row
 from .._op.spec import NO_EPILOGUE, Epilogue, Routing, Spec
-from .._torch.calls import Mode, mode_of
+from .._torch.calls import Mode, is_watched, mode_of
 from . import checks, indices
 
 
@@ -94,6 +94,12 @@ def without_repeats(index: Tensor, x: object) -> Tensor:
 
 def broadcast(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     """Views of both in which each row of x has its own entry of `index`."""
+    *rows, width = x.shape
+    if not is_watched() and rows and len(rows) == index.dim():  # The usual cases, in less time.
+        if index.shape == tuple(rows):
+            return x, index
+        if rows[-1] == 1 and index.shape[:-1] == tuple(rows[:-1]):
+            return x.expand(*index.shape, width), index
     checks.check_routed_rows(x, index.shape)
     index = torch.broadcast_tensors(index, index.new_empty(()).expand(x.shape[:-1]))[0]
     return x.expand(*index.shape, x.shape[-1]), index

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._backends.aten import by_hand, product
 from .._core.selection import forced
-from .._torch.calls import Mode, surely, unviewed
+from .._torch.calls import Mode, any_autocast_enabled, surely, unviewed
 from . import checks, indices, rows
 from .casts import autocast
 from .indices import IndexLike
@@ -59,7 +59,11 @@ def result_of_stacks(
     x: Tensor, weight: Tensor, bias: Tensor | None, index: IndexLike, fold: Fold | None, mode: Mode
 ) -> Tensor | None:
     """The whole call's result, or None to route the rows."""
-    if weight.dim() != 3 or not _may_pick(mode):
+    # In 16 bits, torch's products on a CPU are so fast that sorting would be most of the time.
+    if x.is_cpu and not (mode == "eager" and (any_autocast_enabled() or x.element_size() == 2)):
+        return None
+    is_for_each_row = type(index) is Tensor and index.shape == x.shape[:-1]
+    if is_for_each_row or weight.dim() != 3 or not _may_pick(mode):
         return None
     key = _key("stack_subset", index, len(weight), weight.device, mode)
     if isinstance(key, Tensor):

@@ -95,7 +95,8 @@ def batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Takes (S, rows, I) to (S, rows, O)."""
     if bias is None:
         return torch.bmm(x, weight.mT)
-    if x.is_cpu and x.shape[2] > 32 and x.numel() > 1 << 16:  # MKL is slower when it also adds.
+    # MKL is slower when it also adds. It does not multiply 16-bit numbers.
+    if x.is_cpu and x.element_size() > 2 and x.shape[2] > 32 and x.numel() > 1 << 16:
         return torch.bmm(x, weight.mT).add_(bias.unsqueeze(-2))
     return torch.baddbmm(bias.unsqueeze(-2), x, weight.mT)
 

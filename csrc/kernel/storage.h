@@ -1,0 +1,60 @@
+// Gives each task of a product or an outer product to the code for its operands' storage.
+
+void product_task(const Product& job, const Task& task, void* scratch) {
+  ProductScratch& own = *static_cast<ProductScratch*>(scratch);
+  if constexpr (kMultipliesPairs) {
+    // With so little to multiply for each number of x, making pairs would take longer than it
+    // saves.
+    const bool pays = job.inputs >= kLanes && (job.x.data.is_narrow() || job.outputs >= 2 * kLanes);
+    return pays ? ProductTask<Address>(job, task, own).run() : kAvx512.product(job, task, scratch);
+  } else {
+    for (const Address operand : {job.x.data, job.weights.data, job.y.data, job.against.data})
+      if (operand.is_narrow()) return ProductTask<Address>(job, task, own).run();
+    if (!ran_as_tiny(job, task)) ProductTask<FloatAddress>(job, task, own).run();
+  }
+}
+
+// Takes each matrix of a narrow gradient part by part, and rounds each part once it has all its
+// rows.
+inline void in_rounded_parts(const OuterProduct& job, const OuterSums& sums, const Task& task,
+                             OuterScratch& scratch) {
+  const Index height = even_block(task.outputs.size(), kPartOutputs, kTileRows);
+  const Index width = even_block(task.inputs.size(), kPartInputs, kTileColumns);
+  for (Index group = task.groups.begin; group < task.groups.end; ++group) {
+    Task part{{group, group + 1}, 0, 1, task.outputs, task.inputs};
+    if (!job.grouping.count(group) || !task.inputs.size()) {
+      OuterProductTask<Address>(job, sums, part, scratch).run();
+      continue;
+    }
+    for (Index output = task.outputs.begin; output < task.outputs.end; output += height) {
+      for (Index input = task.inputs.begin; input < task.inputs.end; input += width) {
+        part.outputs = {output, std::min(output + height, task.outputs.end)};
+        part.inputs = {input, std::min(input + width, task.inputs.end)};
+        OuterProductTask<Address>(job, input == task.inputs.begin ? sums : OuterSums{}, part,
+                                  scratch)
+            .run();
+        const Address corner =
+            job.weight_grad + ((group * job.outputs + output) * job.inputs + input);
+        const Index size = part.inputs.size();
+        for (Index row = 0; row < part.outputs.size(); ++row)
+          narrow_row(corner + row * job.inputs, scratch.part + row * size, size);
+      }
+    }
+  }
+}
+
+void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Task& task,
+                        void* scratch) {
+  OuterScratch& own = *static_cast<OuterScratch*>(scratch);
+  if constexpr (kMultipliesPairs) {
+    if (std::min(job.inputs, job.outputs) < kLanes)
+      return kAvx512.outer_product(job, sums, task, scratch);
+  }
+  if (job.weight_grad.is_narrow()) return in_rounded_parts(job, sums, task, own);
+  if (kMultipliesPairs || job.x.data.is_narrow() || job.dy.data.is_narrow() ||
+      job.weights.data.is_narrow())
+    return OuterProductTask<Address>(job, sums, task, own).run();
+  if constexpr (!kMultipliesPairs) {
+    if (!ran_as_tiny(job, sums, task)) OuterProductTask<FloatAddress>(job, sums, task, own).run();
+  }
+}
