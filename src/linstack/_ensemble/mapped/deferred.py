@@ -76,6 +76,12 @@ READERS: dict[object, Callable[..., _Reading | None]] = {
 }
 
 
+def may_fuse(x: Tensor) -> bool:
+    """In mixed precision a run would draw other masks of dropout than seeded programs have had."""
+    is_mixed = any_autocast_enabled() or (x.is_cpu and x.dtype is not torch.float32)
+    return not (is_mixed or chains.obstacle(x))
+
+
 class DeferredRun:
     """The calls that have returned a placeholder. `call_now` makes one that no kernel takes."""
 
@@ -118,9 +124,7 @@ class DeferredRun:
 
     def _start_at(self, x: object) -> bool:
         self.finish()
-        if not isinstance(x, Tensor) or any_autocast_enabled():
-            return False
-        if chains.obstacle(self._level.unwrapped(x)[0]):
+        if not isinstance(x, Tensor) or not may_fuse(self._level.unwrapped(x)[0]):
             return False
         self._x, self._modes = x, _modes()
         return True

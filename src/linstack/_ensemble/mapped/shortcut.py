@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..._core import chains
 from ..._op.chain import Layer
-from ..._torch.calls import any_autocast_enabled
 from ..._torch.modules import any_global_hook
 from ..picks import Pick
+from .deferred import may_fuse
 from .request import Request
 from .storage import Key
 
@@ -26,7 +26,7 @@ class Shortcut(NamedTuple):
     ) -> Tensor | None:
         """None if this call must take the usual way."""
         x = only_input(request)
-        if x is None or any_autocast_enabled() or chains.obstacle(x) or any_global_hook():
+        if x is None or not may_fuse(x) or any_global_hook():
             return None
         tensors = [key and stacked[key] for key in self.keys]
         is_flipped = False
