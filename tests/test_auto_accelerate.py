@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import linstack
 from linstack import accelerate, auto_accelerate
-from linstack._torch.notices import say_once
 
 from .support import chains_behind, ran_on_a_kernel
 
@@ -143,10 +142,11 @@ def test_what_it_cannot_reach_it_says_once():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    say_once.cache_clear()
     with auto_accelerate(fast_dropout=True), pytest.warns(UserWarning, match="own|reach") as said:  # noqa: PT031
         for _ in range(2):
-            Around(Doubled(4, 4, k=3)).dropout = nn.Dropout(0.1)
+            unknown = Around(Doubled(4, 4, k=3))
+            Around(tabm.LinearEnsemble(4, 4, k=3)).dropout = nn.Dropout(0.1)
+    assert type(unknown.after) is nn.Sequential
     assert [str(each.message).partition(":")[0] for each in said] == [
         "linstack left Doubled as it is",
         "fast_dropout does not reach a Dropout in Around",

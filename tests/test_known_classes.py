@@ -17,7 +17,6 @@ from benchmarks.peers import original_packed_layer, original_stacked
 from linstack import accelerate
 from linstack._known.code import code_of
 from linstack._known.table import ROWS
-from linstack._torch.notices import say_once
 
 from .support import chains_behind, ran_on_a_kernel
 
@@ -35,7 +34,6 @@ _numbers = itertools.count()
 @pytest.fixture
 def copy_of(tmp_path, monkeypatch):
     """Imports the installed file of a module under another name, with some text replaced."""
-    say_once.cache_clear()
 
     def load(module, *replacements, name="elsewhere"):
         text = inspect.getsource(module)
@@ -127,6 +125,7 @@ def test_a_common_name_alone_is_no_reason_to_warn():
             return self.layer(x).sin()
 
     assert type(accelerate(MLP())) is MLP
+    assert "differs" not in str(linstack.explain(MLP(), torch.ones(2, 3, 4)))
 
 
 def test_a_subclass_with_its_own_call_is_left_alone():

@@ -98,7 +98,7 @@ def changes_for(
             if match.row.kind == "sequential" and not has_a_run(module, fast_dropout):
                 continue
             if obstacle := obstacle_for(module, match):
-                if not match.row.is_a_part or match.package in packages:
+                if is_worth_a_word(match, packages):
                     changes.refused[module] = obstacle
                 continue
             cls: type = type(module)
@@ -106,6 +106,10 @@ def changes_for(
         if way_of(match).is_a_container:
             changes.containers.append(module)
     return changes
+
+
+def is_worth_a_word(match: Match, packages: Collection[str]) -> bool:
+    return not match.row.is_a_part or match.package in packages
 
 
 def packages_with_layers(modules: Iterable[nn.Module]) -> set[str]:

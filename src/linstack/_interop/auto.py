@@ -1,6 +1,7 @@
 """Accelerates models while they are built, unpickled or copied."""
 
 import threading
+import warnings
 import weakref
 from typing import Any
 
@@ -19,7 +20,6 @@ from .._torch.modules import (
     is_whole,
     wrap_module_method,
 )
-from .._torch.notices import say_once
 from .accelerate import changes_for, check_fast_dropout, other_dropouts, text_on_dropouts
 
 _MERE_HOLDERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
@@ -61,6 +61,7 @@ class _Watcher:
         self._hooks = Handle([])
         # For the id of each module that holds known layers, the packages of those.
         self._packages: dict[int, set[str]] = {}
+        self._told: set[str] = set()
 
     def start(self, fast_dropout: bool) -> Handle:
         key = object()
@@ -80,6 +81,7 @@ class _Watcher:
             else:
                 self._hooks.remove()
                 self._packages.clear()
+                self._told.clear()
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(child, nn.Module) and (self._holds(parent) or self._holds(child)):
@@ -92,7 +94,27 @@ class _Watcher:
             self._accelerate(module, children)
 
     def _holds(self, module: nn.Module) -> bool:
-        return id(module) in self._packages or _package_of_layer(module) is not None
+        return id(module) in self._packages or self._package_of_layer(module) is not None
+
+    def _package_of_layer(self, module: nn.Module) -> str | None:
+        """None unless the module is a known layer, rather than a part that any model may have."""
+        if isinstance(module, HasMembers):
+            return None if isinstance(module, Ensemble) else "linstack"
+        match = match_of(module)
+        if match is None or match.row.is_a_part or match.row.kind is None:
+            return None
+        if match.obstacle:  # It may share only its name with a known layer.
+            self._tell_of(module, match.obstacle)
+            return None
+        return match.package
+
+    def _tell_of(self, module: nn.Module, obstacle: str) -> None:
+        self._tell(f"linstack left {type(module).__name__} as it is: {obstacle}")
+
+    def _tell(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            warnings.warn(text, stacklevel=1)
 
     def _accelerate(self, parent: nn.Module, children: list[nn.Module]) -> None:
         is_new = id(parent) not in self._packages
@@ -104,23 +126,15 @@ class _Watcher:
         if is_new:
             weakref.finalize(parent, self._packages.pop, id(parent), None).atexit = False
         packages = self._packages.setdefault(id(parent), set())
-        packages.update(filter(None, map(_package_of_layer, modules)))
+        packages.update(filter(None, map(self._package_of_layer, modules)))
         changes = changes_for(modules, self._fast_dropout, packages)
         for module, reason in changes.refused.items():
-            say_once(f"linstack left {type(module).__name__} as it is: {reason}")
+            self._tell_of(module, reason)
         # Whether a list's dropouts are reached depends on the module that will own the list.
         is_decided = self._fast_dropout and not isinstance(parent, _MERE_HOLDERS)
         for dropout in other_dropouts(modules, changes.containers) if is_decided else ():
-            say_once(text_on_dropouts([f"a {type(dropout).__name__} in {type(parent).__name__}"]))
+            self._tell(text_on_dropouts([f"a {type(dropout).__name__} in {type(parent).__name__}"]))
         changes.make(self._fast_dropout)
-
-
-def _package_of_layer(module: nn.Module) -> str | None:
-    """None unless the module is a known layer, rather than a part that any model may have."""
-    if isinstance(module, HasMembers):
-        return None if isinstance(module, Ensemble) else "linstack"
-    match = match_of(module)
-    return None if match is None or match.row.is_a_part or not match.row.kind else match.package
 
 
 def _set_state(original: Any, module: nn.Module, state: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._arguments.gates import along_routes
 from .._arguments.routes import routes_for
@@ -90,7 +90,7 @@ def _reduce_to_plain(module: Any, protocol: int) -> tuple[object, ...]:
 
 def _deep_copy(module: Any, memo: dict[int, object]) -> object:
     memo[id(module)] = twin = object.__new__(type(module))
-    twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
+    twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(module), memo))
     return twin
 
 

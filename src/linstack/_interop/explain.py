@@ -13,12 +13,9 @@ from torch import nn
 from .._core.journal import Note, journal
 from .._ensemble.mapped.module import Ensemble
 from .._ensemble.state import Snapshot, same_random_numbers
-from .._known.matching import match_of
-from .._layers.members import HasMembers
-from .._torch.modules import call_changers, wrap_module_method
-from .accelerate import can_join_a_run, has_a_run, module_of, obstacle_for
-from .readers import read
-from .subclass import is_accelerated
+from .._torch.modules import wrap_module_method
+from .accelerate import module_of
+from .reasons import Reasons
 
 
 class Entry(NamedTuple):
@@ -110,6 +107,7 @@ class _Recorder:
         self.notes: list[Note] = []
         self.entries: collections.Counter[Entry] = collections.Counter()
         self._names = {id(module): name for name, module in root.named_modules()}
+        self._reasons = Reasons(root)
         self._calls: list[_Call] = []
         self._left_out: dict[int, str | None] = {}  # The key is the id of a module to be called.
 
@@ -140,12 +138,12 @@ class _Recorder:
         self.notes.clear()
 
     def _finish(self, call: _Call) -> None:
-        module, callers = call.module, [each.module for each in reversed(self._calls)]
+        module, caller = call.module, self._calls[-1].module if self._calls else None
         left_out = self._left_out.pop(id(module), None)
-        reason = call.reason or _why_not_accelerated(module)
+        reason = call.reason or self._reasons.not_accelerated(module)
         if reason is None and not call.entries:
             declined = [each.reason for each in self._calls[-1:] if each.reason]
-            reason = _why_not_fused(module, callers, left_out or next(iter(declined), None))
+            reason = self._reasons.not_fused(module, caller, left_out or next(iter(declined), None))
         if reason is not None and isinstance(module, Ensemble):
             call.entries.clear()  # They may be of an attempt that was undone.
         if reason is not None:
@@ -160,42 +158,3 @@ class _Recorder:
     ) -> Entry:
         names = tuple(self._names[id(module)] for module in modules)
         return Entry(names, tuple(type(module).__name__ for module in modules), backend, reason)
-
-
-def _why_not_accelerated(module: nn.Module) -> str | None:
-    """None unless the module is of a known class, and `accelerate` has not changed it."""
-    match = match_of(module)
-    if match is None or is_accelerated(module):
-        return None
-    if match.row.kind is None:
-        return _no_faster_form(module)
-    if match.row.kind == "sequential" and not has_a_run(module, fast_dropout=False):
-        return None
-    return obstacle_for(module, match) or "it is not accelerated; call linstack.accelerate(model)"
-
-
-def _no_faster_form(module: nn.Module) -> str:
-    return f"linstack has no faster form of {type(module).__name__}"
-
-
-def _why_not_fused(module: nn.Module, callers: list[nn.Module], left_out: str | None) -> str:
-    if isinstance(module, HasMembers):
-        return "this call of linstack's layer takes only torch's own operators"
-    if not can_join_a_run(module):
-        return _no_faster_form(module)
-    if call_changers(module):
-        return "it has a hook or its own forward, which a fused run would skip"
-    if read(module) is None:
-        return "it has options or tensors that a fused run does not take"
-    if left_out is not None:
-        return left_out
-    if not callers:
-        return "there is no other layer to fuse it with"
-    if _why_not_accelerated(callers[0]):
-        return "the module that calls it is not accelerated"
-    if match_of(callers[0]) is not None:
-        return "there is no neighbour to fuse it with, or it has nothing to do in this mode"
-    return (
-        f"the forward of {type(callers[0]).__name__} calls it by itself; layers that follow each "
-        "other are fused in a plain nn.Sequential"
-    )

@@ -7,6 +7,7 @@ copies and replicas, which take the class along, use their own parameters.
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,6 @@ from .._core import journal
 from .._core.selection import WATCHED
 from .._known.matching import MATCH, UNACCELERATED, Match, match_of_class
 from .._torch.calls import is_watched, mode_of
-from .._torch.notices import say_once
 from . import readers
 from .containers import call_sequential
 from .experts import PLAIN_IN_A_PICKLE
@@ -115,5 +115,6 @@ def _new_accelerated(cls: Any) -> object:
     if match is not None and match.obstacle is None:
         return object.__new__(accelerated_class(cls, match))
     reason = match.obstacle if match else "its code has changed"
-    say_once(f"linstack no longer accelerates the {cls.__name__} in this copy or pickle: {reason}")
+    text = f"linstack no longer accelerates the {cls.__name__} in this copy or pickle: {reason}"
+    warnings.warn(text, stacklevel=1)
     return object.__new__(cls)
