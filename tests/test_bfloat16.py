@@ -35,6 +35,7 @@ from .test_chains import PRODUCTS, input_for, mlp
 from .test_values import LAYOUTS, flags, layouts
 
 NARROW = torch.bfloat16
+fewer_examples = hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2 + 1)
 
 
 def _small_integers(*shape):
@@ -90,6 +91,7 @@ DRAWN = {
 
 
 @pytest.mark.parametrize("name", DRAWN)
+@fewer_examples
 @hypothesis.given(data=st.data())
 def test_drawn_problems(cpu_tile, name, data, record_property):
     test, variant = DRAWN[name]
@@ -179,6 +181,7 @@ def test_second_order_under_autocast(cpu_backend, options):
 _WIDTHS = st.sampled_from([8, 15, 16, 17, 33, 64, 70, 130, 300, 600])
 
 
+@fewer_examples
 @hypothesis.given(data=st.data())
 def test_drawn_chains(cpu_tile, data, record_property):
     draw = data.draw

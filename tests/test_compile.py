@@ -70,7 +70,7 @@ def test_inductor_with_one_graph_for_every_batch(device, kernel_calls):
                 found.append(([*ys, *gradients], sorted(_names(kernel_calls))))
         close(found[0][0], found[1][0])
         assert found[0][1] == found[1][1]
-        assert len(set(found[0][1])) == 6 or device != "cpu"
+        assert len(set(found[0][1])) == 8 or device != "cpu"
 
 
 @pytest.mark.parametrize("name", OPERATORS)

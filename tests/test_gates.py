@@ -11,8 +11,12 @@ from torch.testing import assert_close
 import linstack
 from linstack.functional import stacked_linear
 
+from . import test_values
 from .support import peak_bytes, results, stacked_loop
-from .test_values import flags, on_drawn_problems
+from .test_values import flags
+
+# These add Python to calls that test_values.py draws, so fewer problems will do.
+on_drawn_problems = functools.partial(test_values.on_drawn_problems, share=4)
 
 
 def formula(x, weight, bias, gates=None, *, stack_subset=None, ignore_index=None, reduce=None):

@@ -112,9 +112,9 @@ class Problem:
                 assert_second_order_matches(on_threads, formula, operands, needed)
 
 
-def on_drawn_problems(check):
+def on_drawn_problems(check, share=1):
     def test(backend_or_tile, variant, record_property):
-        examples = settings().max_examples // (8 if backend_or_tile.is_interpreted else 1)
+        examples = settings().max_examples // share // (8 if backend_or_tile.is_interpreted else 1)
 
         @settings(max_examples=max(examples, 1))
         @given(st.data())

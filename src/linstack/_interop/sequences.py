@@ -63,7 +63,8 @@ def _fuse_first(modules: list[nn.Module], x: Any, fast_dropout: bool) -> tuple[i
     if reason := chains.obstacle(x):
         if not x.is_floating_point():  # An embedding may follow.
             return 1, None
-        if forced.name in ("cpu", "triton"):
+        # In compiled code Triton runs each layer by itself, and Inductor fuses what lies between.
+        if forced.name == "cpu" or (forced.name == "triton" and not is_dynamo_compiling()):
             raise RuntimeError(f"the {forced.name} backend cannot fuse these layers: {reason}")
         if not is_dynamo_compiling():
             _say_once(reason, fast_dropout)
