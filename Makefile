@@ -158,8 +158,8 @@ bench-mixed: scvi
 	$(BIN)/python -m benchmarks $(MIXED) --seconds 1 --output results/mixed.md
 
 bench-experts: setup $(VENV)/.transformers
-	$(BIN)/python -m benchmarks experts adapters --seconds 1 --output results/experts.md
-	$(BIN)/python -m benchmarks experts adapters --seconds 1 --dtype bfloat16 \
+	$(BIN)/python -m benchmarks mixtral adapters --seconds 1 --output results/experts.md
+	$(BIN)/python -m benchmarks mixtral adapters --seconds 1 --dtype bfloat16 \
 		--output results/experts-bfloat16.md
 
 bench-fits: scvi

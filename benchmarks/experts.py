@@ -67,7 +67,7 @@ def _adapters(shape: Shape, like: dict[str, Any]) -> Case:
 
 TABLES = [
     Table(
-        "experts",
+        "mixtral",
         "tokens, K, experts, width, hidden",
         [(tokens, 2, 8, 512, 1024) for tokens in (1, 16, 512)] + [(64, 8, 64, 512, 192)],
         _experts,
