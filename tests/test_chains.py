@@ -170,6 +170,14 @@ def test_each_way_to_share_out_the_work(cpu_tile, count, kind, rows, members, wi
     assert torch.equal(*ys)
 
 
+@pytest.mark.parametrize("kind", ["plain", "stacked", "rank-1"])
+@pytest.mark.parametrize("widths", [[4, 4096, 2, 1], [1, 2, 4096, 3]], ids=str)
+def test_a_tiny_layer_sums_its_gradient_over_all_blocks(cpu_tile, kind, widths):
+    # The wide layer leaves room for so few rows in a block that the tiny one takes scalar loops.
+    x = input_for(kind, 130, 2, widths[0]).requires_grad_()
+    assert_matches_its_layers(mlp(kind, 2, widths, ["silu"]), x)
+
+
 @pytest.mark.parametrize(
     ("widths", "between"),
     [([3, 8193, 2], ["relu"]), ([3, 9, 2], ["tanh"] * 20), ([2, 140_000, 2], [])],

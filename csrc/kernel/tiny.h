@@ -187,6 +187,7 @@ inline bool ran_as_tiny(const OuterProduct& job, const OuterSums& sums, const Ta
   const bool has_scales = job.r;
   const Index rows = job.grouping.run;
   const double cycles = 1. * job.outputs * (job.inputs + 1) * (rows + (has_scales ? 3 : 1));
+  if (job.adds_to_first) return false;  // These loops overwrite the gradient.
   // With a shared weight and no scales, the tiles take many groups at once.
   if (!has_equal_groups(job.grouping, task) || rows == 0 || job.weights.shared != has_scales ||
       cycles > kCyclesToStartAGroup)
