@@ -48,6 +48,13 @@ class Address {
   }
   float* floats() const { return as<float>(); }
   float value() const { return is_narrow() ? widened(*as<Bfloat>()) : *floats(); }
+  void set(float value) const {
+    if (is_narrow()) {
+      *as<Bfloat>() = narrowed(value);
+    } else {
+      *floats() = value;
+    }
+  }
 
   // Writes these floats from here on, rounded if need be.
   void fill(const float* values, Index count) const {
@@ -75,7 +82,10 @@ class FloatAddress {
   explicit operator bool() const { return floats_; }
   static constexpr bool is_narrow() { return false; }
   FloatAddress operator+(Index numbers) const { return Address(floats_ + numbers); }
+  void operator+=(Index numbers) { floats_ += numbers; }
   float* floats() const { return floats_; }
+  float value() const { return *floats_; }
+  void set(float value) const { *floats_ = value; }
 
  private:
   float* floats_;

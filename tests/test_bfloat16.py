@@ -121,6 +121,26 @@ def test_long_sums_are_rounded_once(cpu_tile, sizes, is_transposed):
     )
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (3, 2), (15, 1), (2, 17)])
+@pytest.mark.parametrize("dtype", [NARROW, torch.float32], ids=["bfloat16", "autocast"])
+def test_very_many_groups_with_little_work_each(cpu_tile, rows, inputs, outputs, dtype):
+    shapes = (rows, 700, inputs), (700, outputs, inputs), (700, outputs), (700, inputs)
+    x, weight, bias, r = (_small_integers(*shape).to(dtype) for shape in shapes)
+    dy = _small_integers(rows, 700, outputs)
+    rank_one = [functools.partial(f, member_dim=-2) for f in (batch_linear, rank_one_formula)]
+    for function, formula, operands in [
+        (stacked_linear, _batched, (x, weight, bias)),
+        (stacked_linear, _batched, (x, weight.mT.contiguous().mT, bias)),
+        (*rank_one, (x, weight[0], r, -bias, bias)),
+    ]:
+        with threads(3):
+            y, *gradients = results(_autocast(function, dtype != NARROW), operands, dy)
+        exact_y, *exact = results(formula, [t.float() for t in operands], dy)
+        assert torch.equal(y, exact_y.to(NARROW))
+        assert_close(gradients, [t.to(dtype) for t in exact], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("form", ["stacks", "routed", "logsumexp", "sum", "rank-1"])
 @pytest.mark.parametrize("is_autocast", [False, True])
 def test_the_error_is_no_larger_than_torchs(cpu_tile, form, is_autocast):

@@ -82,6 +82,18 @@ LINSTACK_INLINE void put(Partial part, Bfloat* target, Vector value) {
 #endif
 }
 
+// These take the storage from the address.
+template <class Part, class Pointer>
+LINSTACK_INLINE Vector get_at(Part part, Pointer source) {
+  return source.is_narrow() ? get(part, Address(source).as<Bfloat>()) : part.get(source.floats());
+}
+
+template <class Part, class Pointer>
+LINSTACK_INLINE void put_at(Part part, Pointer target, Vector value) {
+  target.is_narrow() ? put(part, Address(target).as<Bfloat>(), value)
+                     : part.put(target.floats(), value);
+}
+
 LINSTACK_INLINE void narrow_row(Address target, const float* row, Index size) {
   for_each_vector(size, [&](Index at, auto part) LINSTACK_ALWAYS {
     put(part, target.as<Bfloat>() + at, part.get(row + at));

@@ -1,5 +1,9 @@
 // Gives each task of a product or an outer product to the code for its operands' storage.
 
+inline bool any_is_narrow(std::initializer_list<Address> operands) {
+  return std::any_of(operands.begin(), operands.end(), [](Address at) { return at.is_narrow(); });
+}
+
 void product_task(const Product& job, const Task& task, void* scratch) {
   ProductScratch& own = *static_cast<ProductScratch*>(scratch);
   if constexpr (kMultipliesPairs) {
@@ -8,9 +12,11 @@ void product_task(const Product& job, const Task& task, void* scratch) {
     const bool pays = job.inputs >= kLanes && (job.x.data.is_narrow() || job.outputs >= 2 * kLanes);
     return pays ? ProductTask<Address>(job, task, own).run() : kAvx512.product(job, task, scratch);
   } else {
-    for (const Address operand : {job.x.data, job.weights.data, job.y.data, job.against.data})
-      if (operand.is_narrow()) return ProductTask<Address>(job, task, own).run();
-    if (!ran_as_tiny(job, task)) ProductTask<FloatAddress>(job, task, own).run();
+    if (any_is_narrow({job.x.data, job.weights.data, job.y.data, job.against.data})) {
+      if (!ran_as_tiny<Address>(job, task)) ProductTask<Address>(job, task, own).run();
+    } else if (!ran_as_tiny<FloatAddress>(job, task)) {
+      ProductTask<FloatAddress>(job, task, own).run();
+    }
   }
 }
 
@@ -49,12 +55,13 @@ void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Ta
   if constexpr (kMultipliesPairs) {
     if (std::min(job.inputs, job.outputs) < kLanes)
       return kAvx512.outer_product(job, sums, task, scratch);
+  } else if (any_is_narrow({job.x.data, job.dy.data, job.weights.data, job.weight_grad})) {
+    if (ran_as_tiny<Address>(job, sums, task)) return;
+  } else {
+    if (!ran_as_tiny<FloatAddress>(job, sums, task))
+      OuterProductTask<FloatAddress>(job, sums, task, own).run();
+    return;
   }
   if (job.weight_grad.is_narrow()) return in_rounded_parts(job, sums, task, own);
-  if (kMultipliesPairs || job.x.data.is_narrow() || job.dy.data.is_narrow() ||
-      job.weights.data.is_narrow())
-    return OuterProductTask<Address>(job, sums, task, own).run();
-  if constexpr (!kMultipliesPairs) {
-    if (!ran_as_tiny(job, sums, task)) OuterProductTask<FloatAddress>(job, sums, task, own).run();
-  }
+  OuterProductTask<Address>(job, sums, task, own).run();
 }

@@ -24,7 +24,7 @@ struct PerGroup {
 };
 
 // A scalar product whose innermost loop runs across the groups, since all else is too short.
-template <int Inputs>
+template <class Pointer, int Inputs>
 __attribute__((noinline)) void across_groups(const Product job, const Task task) {
   const PerGroup input_scale(job.input_scale, Inputs, kOnes), bias(job.bias, job.outputs, kZeros),
       output_scale(job.output_scale, job.outputs, kOnes);
@@ -32,19 +32,20 @@ __attribute__((noinline)) void across_groups(const Product job, const Task task)
     const Index end = std::min(first + kGroupsAtOnce, task.groups.end);
     for (Index row = 0; row < job.grouping.run; ++row) {
       for (Index output = task.outputs.begin; output < task.outputs.end; ++output) {
-        const float* x = job.x.data.floats() + row * job.x.row_stride;
-        const float* weights = job.weights.data.floats() + output * job.weights.output_stride;
-        float* y = job.y.data.floats() + row * job.y.row_stride + output;
+        const Pointer x = Pointer(job.x.data) + row * job.x.row_stride;
+        const Pointer weights = Pointer(job.weights.data) + output * job.weights.output_stride;
+        const Pointer y = Pointer(job.y.data) + (row * job.y.row_stride + output);
         for (Index group = first; group < end; ++group) {
           LINSTACK_STAY_SCALAR;
           float sum = 0;
           LINSTACK_UNROLL
           for (int k = 0; k < Inputs; ++k)
-            sum += x[group * job.x.segment_stride + k * job.x.column_stride] *
+            sum += (x + group * job.x.segment_stride + k * job.x.column_stride).value() *
                    input_scale.of(group)[k] *
-                   weights[group * job.weights.group_stride + k * job.weights.input_stride];
-          y[group * job.y.segment_stride] =
-              sum * output_scale.of(group)[output] + bias.of(group)[output];
+                   (weights + group * job.weights.group_stride + k * job.weights.input_stride)
+                       .value();
+          (y + group * job.y.segment_stride)
+              .set(sum * output_scale.of(group)[output] + bias.of(group)[output]);
         }
       }
     }
@@ -52,38 +53,38 @@ __attribute__((noinline)) void across_groups(const Product job, const Task task)
 }
 
 // A product that takes one row at a time, with vectors along its inputs or else its outputs.
-template <bool AlongInputs>
+template <class Pointer, bool AlongInputs>
 __attribute__((noinline)) void row_by_row(const Product job, const Task task) {
   const PerGroup input_scale(job.input_scale, job.inputs, kOnes),
       bias(job.bias, job.outputs, kZeros), output_scale(job.output_scale, job.outputs, kOnes);
   const Index first = task.outputs.begin, outputs = task.outputs.size();
-  const auto multiply = [&](Index group, const float* x, float* y) LINSTACK_ALWAYS {
-    const float* weights = job.weights.data.floats() + group * job.weights.group_stride +
-                           first * job.weights.output_stride;
+  const auto multiply = [&](Index group, Pointer x, Pointer y) LINSTACK_ALWAYS {
+    Pointer weights = Pointer(job.weights.data) +
+                      (group * job.weights.group_stride + first * job.weights.output_stride);
     const float* scale = input_scale.of(group);
     const bool adds = job.adds || (job.summed && group > 0);
-    const Sink sink{y, output_scale.of(group) + first, adds ? y : bias.of(group) + first};
+    const float* factor = output_scale.of(group) + first;
+    const float* addend = adds ? y.floats() : bias.of(group) + first;
     if constexpr (AlongInputs) {
       for (Index output = 0; output < outputs; ++output, weights += job.weights.output_stride) {
         Vector sums{};
         for_each_vector(job.inputs, [&](Index k, auto part) LINSTACK_ALWAYS {
-          sums += part.get(x + k) * part.get(scale + k) * part.get(weights + k);
+          sums += get_at(part, x + k) * part.get(scale + k) * get_at(part, weights + k);
         });
-        y[output] = sum_lanes(sums) * sink.scale[output] + sink.addend[output];
+        (y + output).set(sum_lanes(sums) * factor[output] + addend[output]);
       }
     } else {
       for_each_vector(outputs, [&](Index at, auto part) LINSTACK_ALWAYS {
         Vector sum{};
         for (Index k = 0; k < job.inputs; ++k)
-          sum += x[k * job.x.column_stride] * scale[k] *
-                 part.get(weights + k * job.weights.input_stride + at);
-        sink.put(at, sum, part);
+          sum += (x + k * job.x.column_stride).value() * scale[k] *
+                 get_at(part, weights + (k * job.weights.input_stride + at));
+        put_at(part, y + at, sum * part.get(factor + at) + part.get(addend + at));
       });
     }
   };
   const auto multiply_run = [&](const Run& run) LINSTACK_ALWAYS {
-    const float* x = job.x.at<FloatAddress>(run, 0).floats();
-    float* y = job.y.at<FloatAddress>(run, first).floats();
+    Pointer x = job.x.at<Pointer>(run, 0), y = job.y.at<Pointer>(run, first);
     for (Index row = 0; row < run.count; ++row, x += job.x.row_stride, y += job.y.row_stride)
       multiply(run.group, x, y);
   };
@@ -97,7 +98,8 @@ __attribute__((noinline)) void row_by_row(const Product job, const Task task) {
 }
 
 // Runs the task and returns true, unless another method is faster.
-inline bool ran_as_tiny(const Product& job, const Task& task) {
+template <class Pointer>
+bool ran_as_tiny(const Product& job, const Task& task) {
   constexpr Index kMostInputsAcross = 8, kNever = std::numeric_limits<Index>::max();
   const Index inputs = job.inputs, outputs = job.outputs;
   const Index rows = job.typical_rows ? job.typical_rows : job.grouping.mean_rows();
@@ -118,16 +120,16 @@ inline bool ran_as_tiny(const Product& job, const Task& task) {
   if (least >= others) return false;
   if (least == across) {
     with_constant<kMostInputsAcross>(
-        inputs, [&](auto count) { across_groups<decltype(count)::value>(job, task); });
+        inputs, [&](auto count) { across_groups<Pointer, decltype(count)::value>(job, task); });
   } else {
-    (least == along_inputs ? row_by_row<true> : row_by_row<false>)(job, task);
+    (least == along_inputs ? row_by_row<Pointer, true> : row_by_row<Pointer, false>)(job, task);
   }
   return true;
 }
 
 // The same scalar loops for an outer product. `Rows` is the number of rows of each group, or 0 if
 // that is known only as the task runs.
-template <bool HasScales, int Rows>
+template <class Pointer, bool HasScales, int Rows>
 __attribute__((noinline)) void across_groups(const OuterProduct job, const OuterSums sums,
                                              const Task task) {
   const Index rows = Rows ? Rows : job.grouping.run, inputs = job.inputs, outputs = job.outputs;
@@ -146,9 +148,9 @@ __attribute__((noinline)) void across_groups(const OuterProduct job, const Outer
   for (Index first = task.groups.begin; first < task.groups.end; first += kGroupsAtOnce) {
     const Index end = std::min(first + kGroupsAtOnce, task.groups.end);
     for (Index output = task.outputs.begin; output < task.outputs.end; ++output) {
-      const float* dy_column = job.dy.data.floats() + output * job.dy.column_stride;
+      const Pointer dy_column = Pointer(job.dy.data) + output * job.dy.column_stride;
       const auto dy = [&](Index group, Index row) LINSTACK_ALWAYS {
-        return dy_column[group * job.dy.segment_stride + row * job.dy.row_stride];
+        return (dy_column + group * job.dy.segment_stride + row * job.dy.row_stride).value();
       };
       for (Index group = first; sums.bias_grad && group < end; ++group)
         sums.bias_grad[group * outputs + output] =
@@ -156,14 +158,15 @@ __attribute__((noinline)) void across_groups(const OuterProduct job, const Outer
       if (!HasScales && !job.weight_grad) continue;
 
       for (Index input = task.inputs.begin; input < task.inputs.end; ++input) {
-        const float* x = job.x.data.floats() + input * job.x.column_stride;
-        const float weight =
-            job.weights.data
-                .floats()[output * job.weights.output_stride + input * job.weights.input_stride];
+        const Pointer x = Pointer(job.x.data) + input * job.x.column_stride;
+        const Index weight_at =
+            output * job.weights.output_stride + input * job.weights.input_stride;
+        const float weight = HasScales ? (Pointer(job.weights.data) + weight_at).value() : 0;
         float shared_gradient = 0;
         for (Index group = first; group < end; ++group) {
           const float sum = sum_of_rows([&](Index row) {
-            return dy(group, row) * x[group * job.x.segment_stride + row * job.x.row_stride];
+            return dy(group, row) *
+                   (x + group * job.x.segment_stride + row * job.x.row_stride).value();
           });
           const Index r_at = group * inputs + input, s_at = group * outputs + output;
           if constexpr (HasScales) {
@@ -171,7 +174,7 @@ __attribute__((noinline)) void across_groups(const OuterProduct job, const Outer
             if (sums.r_grad) sums.r_grad[r_at] += sum * weight * job.s[s_at];
             if (sums.s_grad) sums.s_grad[s_at] += sum * weight * job.r[r_at];
           } else {
-            job.weight_grad.floats()[s_at * inputs + input] = sum;
+            (Pointer(job.weight_grad) + (s_at * inputs + input)).set(sum);
           }
         }
         if (HasScales && job.weight_grad)
@@ -182,7 +185,8 @@ __attribute__((noinline)) void across_groups(const OuterProduct job, const Outer
 }
 
 // Runs the task and returns true, unless the tiles are faster.
-inline bool ran_as_tiny(const OuterProduct& job, const OuterSums& sums, const Task& task) {
+template <class Pointer>
+bool ran_as_tiny(const OuterProduct& job, const OuterSums& sums, const Task& task) {
   constexpr Index kCyclesToStartAGroup = 200;
   const bool has_scales = job.r;
   const Index rows = job.grouping.run;
@@ -193,9 +197,11 @@ inline bool ran_as_tiny(const OuterProduct& job, const OuterSums& sums, const Ta
       cycles > kCyclesToStartAGroup)
     return false;
   if (has_scales) {
-    rows == 1 ? across_groups<true, 1>(job, sums, task) : across_groups<true, 0>(job, sums, task);
+    rows == 1 ? across_groups<Pointer, true, 1>(job, sums, task)
+              : across_groups<Pointer, true, 0>(job, sums, task);
   } else {
-    rows == 1 ? across_groups<false, 1>(job, sums, task) : across_groups<false, 0>(job, sums, task);
+    rows == 1 ? across_groups<Pointer, false, 1>(job, sums, task)
+              : across_groups<Pointer, false, 0>(job, sums, task);
   }
   return true;
 }
