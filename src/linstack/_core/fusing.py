@@ -61,7 +61,7 @@ def _longest_chain(layers: Sequence[Layer], x: Tensor, tensors: Tensors) -> Fit:
     """
     run, found = _Run(x), Fit(1, None, "it has nothing to do in this mode")
     for position, layer in enumerate(layers):
-        has_steps = bool(run.steps)
+        has_steps = len(run.steps) > 0  # torch 2.11 cannot compile bool() of a list.
         if reason := run.take(layer, tensors[len(run.steps) : len(run.steps) + len(layer)]):
             return found if has_steps else Fit(1, None, reason)
         if run.knows_layout and run.steps:

@@ -106,7 +106,7 @@ def _kinds_of(head: nn.Module) -> list[str]:
 
 def _can_fold(head: nn.Module) -> bool:
     kinds = _kinds_of(head)
-    return bool(kinds) and kinds[0] in PRODUCTS and kinds[1:] in ([], ["shift"])
+    return len(kinds) > 0 and kinds[0] in PRODUCTS and kinds[1:] in ([], ["shift"])
 
 
 def _folded(

@@ -99,7 +99,7 @@ def _guarded(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[...
             try:
                 result = faster(self, *args, **kwargs)
             except OperandError as error:  # The original may broadcast or promote what we refuse.
-                result = str(error)
+                result = error.args[0]  # torch 2.11 cannot compile str(error).
             if type(result) is not str:
                 return result
             reason = result
