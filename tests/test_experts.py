@@ -112,7 +112,8 @@ def test_autocast_narrows_only_what_it_would_have_narrowed():
 
 
 def test_both_products_share_one_sort():
-    nodes, routings = [accelerate(_block())(torch.randn(40, 32)).grad_fn], []
+    y = accelerate(_block())(torch.randn(40, 32))
+    nodes, routings = [y.grad_fn], []
     while nodes:
         routings += [node.routing for node in nodes if hasattr(node, "routing")]
         nodes = list({child for node in nodes for child, _ in node.next_functions if child})

@@ -28,7 +28,7 @@ def obstacle_in(module: Any) -> str | None:
     if name not in ("eager", None):
         return f"its experts_implementation is {name!r}, which linstack does not know"
     # Transformers tests the eager code of its own models against the interface.
-    if module.forward.__module__.startswith("transformers.models."):
+    if type(module).forward.__module__.startswith("transformers.models."):
         return None
     return (
         "it runs an eager forward that is not one of transformers' own. If the interface describes "
