@@ -175,7 +175,8 @@ def test_each_way_to_share_out_the_work(cpu_tile, count, kind, rows, members, wi
 def test_a_tiny_layer_sums_its_gradient_over_all_blocks(cpu_tile, kind, widths):
     # The wide layer leaves room for so few rows in a block that the tiny one takes scalar loops.
     x = input_for(kind, 130, 2, widths[0]).requires_grad_()
-    assert_matches_its_layers(mlp(kind, 2, widths, ["silu"]), x)
+    y = assert_matches_its_layers(mlp(kind, 2, widths, ["silu"]), x)
+    assert len(chains_behind(y)) == 1
 
 
 @pytest.mark.parametrize(

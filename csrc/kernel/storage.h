@@ -4,6 +4,11 @@ inline bool any_is_narrow(std::initializer_list<Address> operands) {
   return std::any_of(operands.begin(), operands.end(), [](Address at) { return at.is_narrow(); });
 }
 
+template <class Pointer>
+void run_product(const Product& job, const Task& task, ProductScratch& scratch) {
+  if (!ran_as_tiny<Pointer>(job, task)) ProductTask<Pointer>(job, task, scratch).run();
+}
+
 void product_task(const Product& job, const Task& task, void* scratch) {
   ProductScratch& own = *static_cast<ProductScratch*>(scratch);
   if constexpr (kMultipliesPairs) {
@@ -11,12 +16,10 @@ void product_task(const Product& job, const Task& task, void* scratch) {
     // saves.
     const bool pays = job.inputs >= kLanes && (job.x.data.is_narrow() || job.outputs >= 2 * kLanes);
     return pays ? ProductTask<Address>(job, task, own).run() : kAvx512.product(job, task, scratch);
+  } else if (any_is_narrow({job.x.data, job.weights.data, job.y.data, job.against.data})) {
+    run_product<Address>(job, task, own);
   } else {
-    if (any_is_narrow({job.x.data, job.weights.data, job.y.data, job.against.data})) {
-      if (!ran_as_tiny<Address>(job, task)) ProductTask<Address>(job, task, own).run();
-    } else if (!ran_as_tiny<FloatAddress>(job, task)) {
-      ProductTask<FloatAddress>(job, task, own).run();
-    }
+    run_product<FloatAddress>(job, task, own);
   }
 }
 
@@ -49,19 +52,25 @@ inline void in_rounded_parts(const OuterProduct& job, const OuterSums& sums, con
   }
 }
 
+template <class Pointer>
+void run_outer_product(const OuterProduct& job, const OuterSums& sums, const Task& task,
+                       OuterScratch& scratch) {
+  if constexpr (!kMultipliesPairs)
+    if (ran_as_tiny<Pointer>(job, sums, task)) return;
+  if (job.weight_grad.is_narrow()) return in_rounded_parts(job, sums, task, scratch);
+  OuterProductTask<Pointer>(job, sums, task, scratch).run();
+}
+
 void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Task& task,
                         void* scratch) {
   OuterScratch& own = *static_cast<OuterScratch*>(scratch);
   if constexpr (kMultipliesPairs) {
     if (std::min(job.inputs, job.outputs) < kLanes)
       return kAvx512.outer_product(job, sums, task, scratch);
+    run_outer_product<Address>(job, sums, task, own);
   } else if (any_is_narrow({job.x.data, job.dy.data, job.weights.data, job.weight_grad})) {
-    if (ran_as_tiny<Address>(job, sums, task)) return;
+    run_outer_product<Address>(job, sums, task, own);
   } else {
-    if (!ran_as_tiny<FloatAddress>(job, sums, task))
-      OuterProductTask<FloatAddress>(job, sums, task, own).run();
-    return;
+    run_outer_product<FloatAddress>(job, sums, task, own);
   }
-  if (job.weight_grad.is_narrow()) return in_rounded_parts(job, sums, task, own);
-  OuterProductTask<Address>(job, sums, task, own).run();
 }
