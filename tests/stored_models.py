@@ -49,3 +49,45 @@ class OnATrunk(nn.Module):
 
     def forward(self, x):
         return self.head(self.norm(self.trunk(x[:, self.columns])) * self.scale) + self.offsets[0]
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.norm, self.value = nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 1)
+
+    def forward(self, x):
+        return self.value(self.norm(self.hidden(x)).relu())
+
+
+class Dueling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.value, self.advantage = nn.Linear(4, 6), nn.Linear(6, 1), nn.Linear(6, 3)
+
+    def forward(self, x):
+        hidden = self.trunk(x).tanh()
+        advantage = self.advantage(hidden)
+        return self.value(hidden) + advantage - advantage.mean(-1, keepdim=True)
+
+
+class Translator(nn.Module):
+    """Its head shares the embedding's weight, and its bias with this module, as BERT's does."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(9, 8), nn.Linear(8, 9)
+        self.transformer = nn.Transformer(8, 2, 1, 1, 16, 0.0, batch_first=True)
+        self.head.weight, self.bias = self.table.weight, self.head.bias
+
+    def forward(self, tokens):
+        embedded = self.table(tokens)
+        return self.head(self.transformer(embedded, embedded))
+
+
+def train_once(model, optimizer, x):
+    """The step that follows each stored optimizer's last."""
+    optimizer.zero_grad()
+    model.train()(x).float().sin().sum().backward()
+    optimizer.step()
+    model.eval()
