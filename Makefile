@@ -10,8 +10,8 @@ WORKERS := -n auto --maxprocesses 8 --dist loadgroup
 TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi drvi_py pytabkit pretrained experts large)
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
-.PHONY: setup scvi everything-installed quick test test-drvi test-pytabkit test-pretrained \
-	test-large test-oldest sanitize sanitize-quick lint dist cross demo demo-drvi bench \
+.PHONY: setup scvi everything-installed quick test test-deep test-drvi test-pytabkit test-pretrained \
+	test-large test-oldest test-newest sanitize sanitize-quick lint dist cross demo demo-drvi bench \
 	bench-quick bench-steps bench-any bench-models bench-mixed bench-experts bench-fits \
 	gpu gpu-counts
 
@@ -58,7 +58,11 @@ quick: setup
 	LINSTACK_EXAMPLES=16 $(TEST) -m "not slow and not thorough"
 
 test: setup
-	$(TEST)
+	$(TEST) -m "not thorough"
+
+test-deep: EXAMPLES ?= 200
+test-deep: setup
+	LINSTACK_EXAMPLES=$(EXAMPLES) $(TEST)
 
 test-drvi: scvi
 	$(PYTEST) tests/test_drvi.py tests/test_drvi_py.py
@@ -72,9 +76,19 @@ test-pretrained: setup $(VENV)/.transformers
 test-large: setup
 	$(PYTEST) tests/test_large.py
 
-# The torch that PyPI has for Linux brings several gigabytes of CUDA libraries.
+# For these two, the torch that PyPI has for Linux brings several gigabytes of CUDA libraries.
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=2.11.0
+
+# uv installs here, because a machine's settings for pip may hold torch back.
+NEWEST := .venv-newest/bin
+UV := $(NEWEST)/uv pip install --quiet --python $(NEWEST)/python
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	$(NEWEST)/python -m pip install --quiet --disable-pip-version-check uv
+	$(UV) --upgrade-package torch torch
+	$(MAKE) test VENV=.venv-newest PIP='$(UV)' \
+		TORCH="$$($(NEWEST)/python -c 'from importlib.metadata import version; print(version("torch"))')"
 
 # The sanitizers do not see inside a masked load or store, so the tiles are also built as plain C++.
 build/sanitized/%.so: $(CSRC)

@@ -47,7 +47,7 @@ class ChainCall {
     stages.push_back({0, 0, width, {}});
     for (int at = 0; at < count; ++at) {
       const Step& step =
-          steps.emplace_back(read_step(at, item(codes, at), item(tensors, at), width));
+          steps.emplace_back(read_step(item(codes, at), item(tensors, at), width));
       width = step.outputs;
       if (step.is_product()) {
         may_round |= step.number == 1;
@@ -104,7 +104,7 @@ class ChainCall {
     return found;
   }
 
-  Step read_step(int position, PyObject* code, PyObject* tensor, Index width) {
+  Step read_step(PyObject* code, PyObject* tensor, Index width) {
     const Index kind = to_index(item(code, 0));
     if (kind < 0 || kind >= static_cast<Index>(Kind::kCount))
       throw std::runtime_error("expected a kind of step, got " + std::to_string(kind));
@@ -127,7 +127,10 @@ class ChainCall {
       seed.expect_shape({1});
       if (!(step.number >= 0 && step.number < 1))
         throw std::runtime_error("expected p in [0, 1), got " + std::to_string(step.number));
-      step.key = mixed(*seed.data.as<std::uint64_t>() + position * kGoldenStep);
+      step.key = mixed(*seed.data.as<std::uint64_t>());
+      const bool is_in_blocks = item(code, 2) == Py_True;
+      step.row_spacing = is_in_blocks ? 1 : groups;
+      step.group_spacing = is_in_blocks ? rows : 1;
     }
     return step;
   }

@@ -80,7 +80,6 @@ class Walk {
     return {&call_.steps[stage.first],
             stage.count,
             stage.width,
-            call_.groups,
             block_,
             x,
             {},

@@ -44,8 +44,10 @@ struct Step {
   const float* vectors;  // Those of a scale or a shift. They are contiguous.
   const std::uint8_t* mask;
   Index mask_strides[3];  // By row, by group and by column.
-  std::uint64_t key;      // Of a seeded dropout.
-  Address gradient;       // Of the parameter. It is contiguous, or null if nobody wants it.
+  // A seeded dropout has a key, and numbers the rows in the order of the user's input.
+  std::uint64_t key;
+  Index row_spacing, group_spacing;
+  Address gradient;  // Of the parameter. It is contiguous, or null if nobody wants it.
 
   bool is_product() const { return kind <= Kind::kTransposedProduct; }
   Index vector_at(Index group) const { return shared ? 0 : group * outputs; }
@@ -72,7 +74,7 @@ constexpr Index kWidestRow = 8192;
 struct RowSteps {
   const Step* steps;
   int count;
-  Index width, all_groups;
+  Index width;
   Block block;
   Rows x, y, dy, dx;
   double* const* sums;

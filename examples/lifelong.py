@@ -50,7 +50,7 @@ views = [linstack.member_view(ensemble, task) for task in tasks]
 groups = linstack.param_groups(ensemble, weight_decay=0.1, member_lr=0.03)
 optimizer = torch.optim.AdamW(groups, 2e-3)
 for task in tasks:
-    with linstack.freeze(ensemble, optimizer, members=range(task), shared=task > 0):
+    with linstack.freeze(ensemble, optimizer, members=range(task)):
         learn(views[task], optimizer, task)
     just_learnt.append(test(views[task], task))
 at_the_end = [test(views[task], task) for task in tasks]

@@ -29,13 +29,13 @@ original = AutoModelForSequenceClassification.from_pretrained(NAME).eval()
 tokens = tokenizer(SENTENCES, padding=True, return_tensors="pt")
 
 logits = {}
-for init in tqdm(["ones", 0.1], unit="ensemble"):
+for init in tqdm(["ones", "auto"], unit="ensemble"):
     model = linstack.convert(copy.deepcopy(original), members, init=init)
     ensemble = linstack.BatchEnsemble(model, members).eval()
     logits[init] = ensemble(**tokens).logits.view(members, len(SENTENCES), -1)
 
 gap = (logits["ones"] - original(**tokens).logits).abs().max()
 print(f'\nWith init="ones", the largest difference from the original logits is {gap:.1e}')
-print("\nWith init=0.1, the probability that a sentence is positive:\n\n mean  standard deviation")
-for sentence, positive in zip(SENTENCES, logits[0.1].softmax(-1)[..., 1].T, strict=True):
-    print(f"{positive.mean():.3f}  {positive.std():.4f}  {sentence}")
+print("\nBy default, the probability that a sentence is positive:\n\n mean  standard deviation")
+for sentence, positive in zip(SENTENCES, logits["auto"].softmax(-1)[..., 1].T, strict=True):
+    print(f"{positive.mean():.3f}  {positive.std():.5f}  {sentence}")

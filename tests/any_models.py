@@ -12,6 +12,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
+from .support import HAS_TORCHSCRIPT
+
 ROWS = 6
 
 
@@ -336,7 +338,6 @@ ZOO = {
     "own gradient": _made(_differentiates, "writes to an input"),
     "transform": _made(lambda m, x: torch.vmap(m.a)(x), "transform"),
     "function": _made(lambda m, x: _Reverse.apply(m.a(x)), "vmap cannot run"),
-    "script": _made(lambda m, x: torch.jit.script(_gated)(m.a(x)), "vmap cannot run"),
     "checkpoint": _made(
         lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "(checkpointing|vmap)"
     ),
@@ -361,3 +362,5 @@ ZOO = {
     "own seed": _made(_seeds_itself, "seeds"),
     "hook": _of(_hooked, told="has a hook"),
 }
+if HAS_TORCHSCRIPT:
+    ZOO["script"] = _made(lambda m, x: torch.jit.script(_gated)(m.a(x)), "vmap cannot run")

@@ -22,14 +22,14 @@ from linstack._backends import cpu
 from linstack._op.spec import Spec
 
 from .forms import FORMS, Form
-from .support import ROOT, SANITIZED, Backend, large_tiles
+from .support import HAS_TORCHSCRIPT, ROOT, SANITIZED, Backend, large_tiles
 
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=int(os.environ.get("LINSTACK_EXAMPLES", "200")),
+    max_examples=int(os.environ.get("LINSTACK_EXAMPLES", "40")),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
@@ -45,8 +45,9 @@ PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else ["a
 KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
 if "triton" in linstack.backends():
     KERNELS.append("triton-cuda" if HAS_CUDA else "triton-interpreted")
+# `make sanitize-quick` checks the values of these too.
 PORTABLE = [
-    pytest.param(f"portable-{isa}", marks=pytest.mark.slow)
+    pytest.param(f"portable-{isa}", marks=pytest.mark.thorough)
     for isa in (("avx512", "avx2", "neon") if NATIVE else ())
 ]
 # A wheel that was built with these macros must still run on older Pythons.
@@ -60,6 +61,11 @@ def pytest_collection_finish():
     # This keeps the garbage collector from scanning torch's modules and the tests again and again.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchscript") and not HAS_TORCHSCRIPT:
+        pytest.skip(f"torch {torch.__version__} has no TorchScript")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -21,6 +21,7 @@ from linstack._backends.kernel_plan import KernelPlan
 ROOT = Path(__file__).parent.parent
 # `make sanitize` names the folder of its builds of the extension.
 SANITIZED = Path(folder) if (folder := os.environ.get("LINSTACK_SANITIZED")) else None
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 
 
 class Backend(NamedTuple):

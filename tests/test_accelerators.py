@@ -6,10 +6,7 @@ Every test that takes `backend` also runs so, on a card with ample room.
 import contextlib
 import copy
 import functools
-import gc
 import math
-import warnings
-import weakref
 from unittest import mock
 
 import pytest
@@ -22,11 +19,9 @@ import linstack
 from benchmarks.extensions import planned_anew
 from benchmarks.gpu.posing import H100, posing_as
 from linstack._backends.aten import by_hand, product
-from linstack._backends.aten.chunked import ChunkedFold
 from linstack._backends.aten.tiles import Tiles
-from linstack._backends.cards import Card
+from linstack._backends.cards import Card, described
 from linstack._backends.gpu import health, measured
-from linstack._core import shortage
 from linstack._torch.notices import say_once
 from linstack.functional import batch_linear, stacked_linear
 
@@ -184,130 +179,38 @@ def test_the_wide_tensor_exists_only_where_it_is_an_eighth_of_the_card(monkeypat
             assert (peak_bytes(lambda: results(function, operands, dy), "cpu") > wide) == exists
 
 
-@contextlib.contextmanager
-def _every_call_is_large(card=None):
-    with posing_as(card or Card(1 << 30)), mock.patch.object(shortage, "LEAST_BYTES", 0):
-        yield
-
-
 @calls
-def test_a_large_call_gives_each_choice_of_gradients(name):
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), None])
+def test_a_call_that_does_not_fit_takes_no_kernel_that_was_never_measured(name, capability):
     ours, plain, operands = _job(name)
-    with _every_call_is_large():
+    with (
+        posing_as(Card(0, capability)),
+        mock.patch.object(health, "kernels", side_effect=AssertionError("Triton was picked")),
+    ):
         for needed in choices_of_leaves(3):
             assert_as_accurate_as_torch(ours, plain, operands, needed)
-            assert_second_order_matches(ours, plain, operands, needed)
-        assert [type(p).__name__ for p in plans_behind(ours(*_with_gradients(operands)))] == [
-            "_Attempt"
-        ]
+        assert_second_order_matches(ours, plain, operands, [True] * 3)
 
 
 @calls
-def test_a_large_call_twice_backward_in_place_and_checkpointed(name):
+@pytest.mark.parametrize("memory", [0, 1 << 30])
+def test_a_checkpoint_recomputes_in_the_same_form_after_memory_ran_out(name, memory):
     ours, plain, operands = _job(name)
     expected = torch.autograd.grad(plain(*_with_gradients(operands)).tanh().sum(), operands)
-    counted = mock.Mock(side_effect=ours)
-    with _every_call_is_large():
-        for y in (ours(*operands), checkpoint(counted, *operands, use_reentrant=False)):
-            loss = y.tanh_().sum()
-            for _ in range(2):
-                assert_close(
-                    torch.autograd.grad(loss, operands, retain_graph=True),
-                    expected,
-                    atol=1e-4,
-                    rtol=1e-4,
-                )
-    assert counted.call_count == 3
-
-
-def test_a_large_call_holds_its_tensors_only_as_autograd_does():
-    ours, _, operands = _job("logsumexp")
-    saved = []
-
-    def note(tensor):
-        saved.append(weakref.ref(tensor.untyped_storage()))
-        return tensor
-
-    gc.disable()
-    try:
-        with _every_call_is_large(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-            y = ours(*_with_gradients(operands))
-        assert all(storage() for storage in saved)
-        y.sum().backward()
-        assert sum(storage() is not None for storage in saved) < len(saved) - 1
-        given = {operand.untyped_storage().data_ptr() for operand in operands}
-        assert all(storage() is None or storage().data_ptr() in given for storage in saved)
-    finally:
-        gc.enable()
-
-
-def _running_out(where):
-    """The form by hand fails after it has done its work, in the forward or the backward pass."""
-    form_for, attempts = by_hand.form_for, []
-
-    def fail(*_):
-        attempts.append(where)
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    def failing(*arguments):
-        form = form_for(*arguments)
-
-        def run(spec, operands):
-            y = form.run(spec, operands)
-            fail() if where == "forward" else y.register_hook(fail)
-            return y
-
-        return form._replace(run=run)
-
-    return mock.patch.object(by_hand, "form_for", failing), attempts
-
-
-@calls
-@pytest.mark.parametrize("where", ["forward", "backward"])
-@pytest.mark.parametrize("needed", [(True, True, True), (True, False, False), (False, True, True)])
-def test_out_of_memory_falls_back_for_good_and_says_so_once(name, where, needed):
-    ours, plain, operands = _job(name)
-    patch, attempts = _running_out(where)
-    with _every_call_is_large(), patch, pytest.warns(UserWarning, match="out of memory") as said:
-        [
-            assert_as_accurate_as_torch(
-                lambda *t: ours(*t).mul_(2), lambda *t: plain(*t) * 2, operands, needed
-            )
-            for _ in range(2)
-        ]
-    assert (len(said), attempts) == (1, [where])
-
-
-@needs_interpreter
-@calls
-def test_a_call_that_does_not_fit_takes_triton_where_there_is_one(name):
-    from linstack._backends.triton.passes import Passes
-
-    ours, plain, operands = _job(name)
-    for capability in ((7, 5), (9, 0), None):
-        spy = mock.patch.object(Passes, "backward", autospec=True, side_effect=Passes.backward)
-        with posing_as(Card(0, capability)), large_tiles(), spy as backward:
-            assert_as_accurate_as_torch(ours, plain, operands)
-        assert backward.called == (capability == (9, 0))
-
-
-@needs_interpreter
-@pytest.mark.parametrize(("capability", "inputs"), [((8, 6), 16), ((9, 0), 1024)])
-def test_chunks_stay_where_the_head_would_multiply_far_more(capability, inputs):
-    operands = _with_gradients([torch.randn(2, 3, inputs), torch.randn(400, inputs)])
-    with posing_as(Card(0, capability)):
-        (plan,) = plans_behind(stacked_linear(*operands, reduce="logsumexp"))
-    assert isinstance(plan.kernel, ChunkedFold)
-
-
-def test_a_missing_triton_is_named_only_where_memory_needs_it():
-    ours, plain, operands = _job("logsumexp")
-    with mock.patch.object(health, "absence", return_value="it needs Triton"):
-        with posing_as(H100), warnings.catch_warnings():
-            warnings.simplefilter("error")
+    with posing_as(Card(memory, (9, 0))):
+        loss = checkpoint(ours, *operands, use_reentrant=False).tanh().sum()
+        with (
+            mock.patch.object(torch, "baddbmm", side_effect=torch.OutOfMemoryError),
+            mock.patch.object(torch.Tensor, "baddbmm_", side_effect=torch.OutOfMemoryError),
+            pytest.raises(torch.OutOfMemoryError),
+        ):
             ours(*operands)
-        with posing_as(Card(0, (9, 0))), pytest.warns(UserWarning, match="it needs Triton"):
-            assert_as_accurate_as_torch(ours, plain, operands)
+        assert_close(torch.autograd.grad(loss, operands), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_mac_tells_its_memory():
+    with mock.patch.object(torch.mps, "recommended_max_memory", return_value=48 << 30):
+        assert described(torch.device("mps")).room == 6 << 30
 
 
 @contextlib.contextmanager

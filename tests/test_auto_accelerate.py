@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import linstack
 from linstack import accelerate, auto_accelerate
 
-from .support import chains_behind, ran_on_a_kernel
+from .support import HAS_TORCHSCRIPT, chains_behind, ran_on_a_kernel
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = torch.ones(6, 4)
@@ -93,7 +93,8 @@ def test_other_models_are_not_touched():
         _tabm()
         models = build() + copy.deepcopy(build())
         Delegating(_mlp())
-        torch.jit.script(_mlp())
+        if HAS_TORCHSCRIPT:
+            torch.jit.script(_mlp())
     for model, plain in zip(models, build() * 2, strict=True):
         assert _classes(model) == _classes(plain)
         assert [set(vars(m)) for m in model.modules()] == [set(vars(m)) for m in plain.modules()]

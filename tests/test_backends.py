@@ -70,9 +70,16 @@ def test_the_switch_for_the_instruction_set():
 
 
 @pytest.mark.parametrize("reduce", [None, "logsumexp"])
-def test_calls_leave_the_count_of_references_alone(backend_or_tile, reduce):
-    if backend_or_tile.name != "cpu":
-        pytest.skip("only the extension counts references itself")
+@pytest.mark.parametrize(
+    "cpu_tile",
+    # The portable build has the macros of a newer Python.
+    [
+        f"cpu-{linstack.backends().get('cpu')}",
+        pytest.param("portable-neon", marks=pytest.mark.thorough),
+    ],
+    indirect=True,
+)
+def test_calls_leave_the_count_of_references_alone(cpu_tile, reduce):
     layer, x = linstack.StackedLinearLayer(2, 3, 4), torch.randn(5, 2, 3, requires_grad=True)
     watched = None, True, False, torch.float32, x, layer.weight
 

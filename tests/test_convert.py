@@ -17,6 +17,8 @@ from benchmarks.peers import original_batch_linear
 from linstack import BatchConv1d, BatchEnsemble, BatchLinear, batch_ensemble, convert, unstack
 from linstack._layers.rank_one import RankOneLayer
 
+from .support import HAS_TORCHSCRIPT
+
 
 def _converted(model):
     return [name for name, module in model.named_modules() if isinstance(module, RankOneLayer)]
@@ -34,7 +36,7 @@ def test_conversion_keeps_function_parameters_and_state(device):
     x, weight = torch.randn(7, 2, 4, 4).to(model.head[2].weight), model.head[2].weight
     expected = model(x)
     assert convert(model, 3, init="ones") is model
-    assert _converted(model) == ["features.0", "head.2", "head.3"]
+    assert _converted(model) == ["features.0", "head.0", "head.2", "head.3"]
     assert_close(model(x), expected)
     assert model.head[2].weight is weight
     assert [p.requires_grad for p in model.head[2].parameters()] == [True, True, False, False]
@@ -45,7 +47,7 @@ def test_conversion_keeps_function_parameters_and_state(device):
     ("filters", "expected"),
     [
         ({"exclude": "head"}, ["features.0"]),
-        ({"exclude": [nn.Conv2d, "*.3"]}, ["head.2"]),
+        ({"exclude": [nn.Conv2d, "*.3"]}, ["head.0", "head.2"]),
         ({"include": ["head.[02]"]}, ["head.0", "head.2"]),
         ({"include": nn.Conv1d}, ["head.0"]),
         ({"include": "head", "exclude": nn.Linear}, ["head.0"]),
@@ -74,7 +76,7 @@ def test_options_of_a_conversion_that_does_not_happen_are_reported(options):
 
 def test_a_second_call_converts_only_the_rest():
     model = convert(convert(_network(), 2, include="head.2"), 2)
-    assert _converted(model) == ["features.0", "head.2", "head.3"]
+    assert _converted(model) == ["features.0", "head.0", "head.2", "head.3"]
 
 
 @pytest.mark.parametrize("keep_weights", [True, False])
@@ -151,7 +153,7 @@ def test_layers_that_would_not_work_stay_shared_and_are_reported():
     with pytest.warns(
         UserWarning, match=r"0\.read \(_Reader reads.* 1 .* 2 .* 3 .*self_attn\.out_proj"
     ):
-        convert(model, 2, init="ones")
+        convert(model, 2, init="ones", all_layers=False)
     assert _converted(model) == ["0.called", "4.linear1", "4.linear2"]
     assert_close(model(x), expected)
 
@@ -212,9 +214,7 @@ def test_any_arguments_in_any_containers():
         model(x, causal=torch.ones(5, 5))
 
 
-@pytest.mark.filterwarnings(
-    "ignore:these layers stay shared", "ignore:.*(nested tensors|no members)"
-)
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_transformer_with_masks(causal):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
@@ -267,9 +267,9 @@ def test_the_wrapper_in_copies_and_compilers():
     batch = {"args": ({0: torch.export.Dim("batch")},)}
     with warnings.catch_warnings():
         warnings.simplefilter("error", torch.jit.TracerWarning)
-        traced = torch.jit.trace(model, example)
+        traced = [torch.jit.trace(model, example)] if HAS_TORCHSCRIPT else []
     for other in (
-        traced,
+        *traced,
         torch.compile(model, fullgraph=True, backend="aot_eager"),
         torch.export.export(model, (example,), dynamic_shapes=batch).module(),
         copy.deepcopy(model),

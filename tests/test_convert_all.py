@@ -1,8 +1,10 @@
-"""`convert(all_layers=True)`, what `convert` warns of, and `load_ensemble`."""
+"""The layers that `convert` reaches, how their members start, and `load_ensemble`."""
 
+import contextlib
 import copy
 import io
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from torch.testing import assert_close
 
 import linstack
 from linstack import BatchEnsemble, convert, load_ensemble, unstack
+
+from .stored_models import Translator
+from .support import chains_behind
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 MEMBERS, BATCH, HEADS = 2, 4, 2
@@ -49,7 +54,7 @@ def test_each_member_of_attention_is_torchs_attention(settings, masks):
     for parameter in source.parameters():
         nn.init.normal_(parameter)
     layer, same = (
-        convert(nn.Sequential(copy.deepcopy(source)), MEMBERS, init=init, all_layers=True)[0]
+        convert(nn.Sequential(copy.deepcopy(source)), MEMBERS, init=init)[0]
         for init in (0.3, "ones")
     )
     members = unstack(layer)
@@ -79,7 +84,7 @@ def test_each_member_of_attention_is_torchs_attention(settings, masks):
 )
 def test_a_bad_mask_is_named(options, message):
     layer = nn.MultiheadAttention(4, 2, batch_first=True)
-    layer = convert(nn.Sequential(layer), 2, all_layers=True)[0]
+    layer = convert(nn.Sequential(layer), 2)[0]
     with pytest.raises(RuntimeError, match=message):
         layer(*[torch.ones(2, 3, 4)] * 3, **options)
 
@@ -87,10 +92,10 @@ def test_a_bad_mask_is_named(options, message):
 def test_attention_that_cannot_be_replaced_stays_with_a_reason():
     first, second = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2)
     with pytest.raises(ValueError, match=r"put it in an nn\.Sequential"):
-        convert(first, 2, all_layers=True)
+        convert(first, 2)
     second.in_proj_weight = first.in_proj_weight
     with pytest.raises(ValueError, match="projections are tied"):
-        convert(nn.ModuleList([first, second]), 2, all_layers=True)
+        convert(nn.ModuleList([first, second]), 2)
 
 
 def _transformer():
@@ -99,7 +104,7 @@ def _transformer():
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_whole_transformer_passes_the_check_and_unstacks(training):
-    model = convert(_transformer(), 3, all_layers=True)
+    model = convert(_transformer(), 3)
     ensemble = BatchEnsemble(model, 3, repeat_training_inputs=True).train(training)
     inputs = torch.randn(2, 5, 8), torch.randn(2, 4, 8)
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
@@ -127,44 +132,166 @@ def _convolutions():
     return nn.ModuleList([nn.Conv1d(2, 2, 1), nn.Conv2d(2, 2, 9), nn.ConvTranspose2d(2, 2, 1)])
 
 
-def test_all_layers_reaches_every_convolution_and_the_default_does_not():
-    for all_layers, expected in ((False, [0, 1, 0]), (True, [1, 1, 1])):
-        model = convert(_convolutions(), 2, all_layers=all_layers)
+def test_every_convolution_is_reached_unless_all_layers_is_false():
+    for options, expected in (({"all_layers": False}, [0, 1, 0]), ({}, [1, 1, 1])):
+        model = convert(_convolutions(), 2, **options)
         assert [hasattr(layer, "r_group") for layer in model] == expected
     with pytest.raises(TypeError, match="all_layers to be True or False, got 'yes'"):
         convert(_convolutions(), 2, all_layers="yes")
-    with pytest.raises(ValueError, match=r"found no layer .* all_layers=True"):
-        convert(nn.Sequential(nn.Conv1d(2, 2, 1)), 2)
+    with pytest.raises(ValueError, match=r"found no layer .* all_layers at True"):
+        convert(nn.Sequential(nn.Conv1d(2, 2, 1)), 2, all_layers=False)
 
 
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        (nn.Conv1d(4, 4, 3), r"75% of the weight .* in Conv1d\. Pass all_layers=True"),
-        (nn.GRUCell(4, 4), r"86% of the weight .* in GRUCell\. linstack\.Ensemble"),
-    ],
-)
-def test_much_weight_without_members_is_told_unless_it_is_meant(other, message):
+def test_a_transposed_convolution_still_takes_its_output_size():
+    model, x = nn.Sequential(nn.ConvTranspose2d(2, 3, 3, 2)), torch.randn(4, 2, 5, 5)
+    expected = model[0](x, output_size=(12, 11))
+    assert_close(convert(model, 2, init="ones")[0](x, output_size=(12, 11)), expected)
+
+
+def test_much_weight_without_members_is_told_unless_it_is_meant():
     def model():
-        return nn.Sequential(nn.Embedding(999, 4), copy.deepcopy(other), nn.Linear(4, 4))
+        return nn.Sequential(nn.Embedding(999, 4), nn.GRUCell(4, 4), nn.Linear(4, 4))
 
     unchanged = model()
-    with pytest.raises(UserWarning, match=message):
+    with pytest.raises(UserWarning, match=r"86% of the weight .* in GRUCell\. linstack\.Ensemble"):
         convert(unchanged, 2)
     assert type(unchanged[2]) is nn.Linear
     convert(model(), 2, exclude="1")
     convert(model(), 2, include="2")
 
 
-def test_the_default_init_on_a_trained_model_is_told():
-    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
-    convert(copy.deepcopy(model), 2)
-    model(torch.randn(3, 4)).exp().sum().backward()
+def _spread(model):
+    scales = [p.detach().flatten() for n, p in model.named_parameters() if n.endswith("_group")]
+    return round(torch.cat(scales).std().item(), 1)
+
+
+CONVERSIONS = {
+    "convert": lambda model, **options: convert(model, 8, **options),
+    "wrapper": lambda model, **options: BatchEnsemble(model, 8, convert_layers=True, **options),
+    "from_linear": lambda model, **options: linstack.BatchLinear.from_linear(
+        model[0], 8, **options
+    ),
+}
+
+
+@pytest.mark.parametrize("conversion", CONVERSIONS.values(), ids=CONVERSIONS)
+def test_a_fresh_model_gets_the_originals_init_and_a_trained_one_less_noise(conversion):
+    model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 2))
+    found = []
+    for options in ({}, {"init": "normal"}):
+        torch.manual_seed(1)
+        found.append(conversion(copy.deepcopy(model), **options).state_dict())
+    assert_close(*found, rtol=0, atol=0)
+    model(torch.randn(3, 40)).exp().sum().backward()
+    torch.optim.Adam(model.parameters()).step()
+    assert _spread(conversion(copy.deepcopy(model))) == 0.1
+    for options in ({"init": "normal"}, {"keep_weights": False}):
+        assert _spread(conversion(copy.deepcopy(model), **options)) == 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Conv1d(30, 60, 3, groups=3),
+        lambda: nn.Conv2d(60, 30, 3),
+        lambda: nn.ConvTranspose2d(60, 10, 2),
+        lambda: nn.MultiheadAttention(32, 2),
+        lambda: nn.MultiheadAttention(32, 2, kdim=5, vdim=70),
+        lambda: nn.Transformer(32, 2, 1, 1, 64, batch_first=True),
+    ],
+)
+def test_each_of_torchs_initial_bounds_is_known(build, dtype):
+    model = nn.Sequential(build()).to(dtype)
+    assert _spread(convert(copy.deepcopy(model), 8)) == 0.5
+    for parameter in model.parameters():
+        parameter.data.mul_(1.1).add_(1e-3)
+    assert _spread(convert(model, 8)) <= 0.1
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_model_with_an_initialisation_of_its_own_is_fresh_until_it_trains(has_bias):
+    model = nn.Sequential(nn.Linear(40, 40, has_bias), nn.BatchNorm1d(40), nn.Linear(40, 2))
+    nn.init.kaiming_normal_(model[0].weight)
+    if has_bias:
+        nn.init.zeros_(model[0].bias)
+    assert _spread(convert(copy.deepcopy(model), 8)) == 0.5
+    assert _spread(convert(copy.deepcopy(model).requires_grad_(False), 8)) == 0.1
+    model.eval()(torch.randn(3, 40)).sum().backward()
     torch.optim.SGD(model.parameters()).step()
-    for options in ({"init": 0.1}, {"init": 0.5}, {"keep_weights": False}):
-        convert(copy.deepcopy(model), 2, **options)
-    with pytest.warns(UserWarning, match="looks pretrained.*init=0.1"):
-        BatchEnsemble(model, 2, convert_layers=True)
+    assert _spread(convert(model, 8)) == 0.1
+
+
+def test_a_new_norm_does_not_make_trained_layers_fresh():
+    trained = nn.Sequential(nn.Linear(40, 40, False), nn.Tanh(), nn.Linear(40, 40, False))
+    trained(torch.randn(3, 40)).sum().backward()
+    torch.optim.Adam(trained.parameters(), 0.01).step()
+    assert _spread(convert(nn.Sequential(trained, nn.LayerNorm(40), nn.Linear(40, 2)), 8)) == 0.1
+
+
+def test_the_layers_of_a_deep_trained_model_share_the_noise_and_a_tied_head_gets_least():
+    model = nn.Sequential(nn.Embedding(9, 40), *(nn.Linear(40, 40) for _ in range(19)))
+    model.append(nn.Linear(40, 9))[-1].weight = model[0].weight
+    _, first, *_, head = convert(model, 8)
+    assert first.r_group.std().item() == pytest.approx(0.02, rel=0.2)
+    assert head.r_group.std().item() == pytest.approx(0.001, rel=0.2)
+
+
+def test_a_trained_classifier_keeps_its_accuracy():
+    centres, labels = torch.randn(20, 16), torch.randint(20, (2000,))
+    x = centres[labels] + 0.6 * torch.randn(2000, 16)
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 20))
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(60):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+    before = (model(x).argmax(1) == labels).float().mean()
+    members = BatchEnsemble(model, 4, convert_layers=True).eval()(x).view(4, -1, 20)
+    assert (members.argmax(2) == labels).float().mean(1).min() > before - 0.03 > 0.9
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_beside_16_bits_r_and_s_train(dtype, has_hook):
+    plain = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Flatten(), nn.Linear(12, 8), nn.Tanh()).to(dtype)
+    model, x = convert(copy.deepcopy(plain), 2, init="ones"), torch.randn(8, 2, 5).to(dtype)
+    with contextlib.ExitStack() as stack:
+        for layer in (model[0], model[2]) if has_hook else ():
+            stack.enter_context(layer.child.register_forward_hook(lambda *_: None))
+        assert_close((model(x), model(x.float())), (plain(x),) * 2, atol=0.02, rtol=0.02)
+        BatchEnsemble(model, 2)(x).square().sum().backward()
+    linstack.clip_grad_norm_(model, 100.0)
+    scales = [p for name, p in model.named_parameters() if name.endswith("_group")]
+    torch.optim.AdamW(scales, 1e-4).step()
+    assert all((scale != 1).all() for scale in scales)
+    member = unstack(linstack.add_members(model, 1))[1]
+    assert {parameter.dtype for parameter in member.parameters()} == {dtype}
+    assert_close(member(x[4:]), model(x)[4:], atol=0.02, rtol=0.02)
+    if dtype is torch.bfloat16:
+        assert chains_behind(linstack.accelerate(model)(x))[0].count("scale") == 2
+
+
+class _AddsItsBias(Translator):
+    def forward(self, tokens):
+        return super().forward(tokens) + self.bias
+
+
+@pytest.mark.parametrize("cls", [Translator, _AddsItsBias])
+def test_a_bias_that_a_parent_holds_leaves_no_dead_parameter(cls):
+    model = cls()
+    expected = model(TOKENS)
+    is_untied = pytest.warns(UserWarning, match="bias is the old bias of head")
+    with is_untied if cls is _AddsItsBias else contextlib.nullcontext():
+        y = convert(model, 3, init="ones")(TOKENS)
+    assert_close(y, expected, atol=1e-4, rtol=1e-4)
+    y.sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    for other in (load_ensemble(cls(), model.state_dict()), unstack(model)[0]):
+        assert (other.bias is other.head.bias) == (cls is Translator)
+        assert_close(other(TOKENS), expected, atol=1e-4, rtol=1e-4)
+    assert b"linstack" not in pickle.dumps(other)
+    assert b"linstack._" not in pickle.dumps(model)
 
 
 class _Mixed(nn.Module):
@@ -185,7 +312,7 @@ TOKENS = torch.arange(9).view(3, 3)
 @pytest.mark.parametrize("exclude", [None, "*.out_proj", ["block.self_attn", "conv"]], ids=str)
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_load_ensemble_converts_as_the_keys_say(exclude, is_wrapped):
-    trained = convert(_Mixed(), 3, init=0.2, all_layers=True, exclude=exclude).eval()
+    trained = convert(_Mixed(), 3, init=0.2, exclude=exclude).eval()
     checkpoint = (BatchEnsemble(trained, 3) if is_wrapped else trained).state_dict()
     del checkpoint["core_model." * is_wrapped + "head.linear.weight"]
     fresh, state = _Mixed().eval(), torch.get_rng_state()
@@ -201,7 +328,7 @@ def test_load_ensemble_converts_as_the_keys_say(exclude, is_wrapped):
 
 
 def _checkpoint(width=8, without=None, **more):
-    state = convert(_Mixed(width), 3, all_layers=True).state_dict()
+    state = convert(_Mixed(width), 3).state_dict()
     state.pop(without, None)
     return state | {name.replace("__", "."): value for name, value in more.items()}
 

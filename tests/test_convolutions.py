@@ -12,7 +12,13 @@ import linstack
 from benchmarks.peers import original_batch_layer
 from linstack._core import convolution
 
-from .support import assert_second_order_matches, choices_of_leaves, members_of_rows, peak_bytes
+from .support import (
+    HAS_TORCHSCRIPT,
+    assert_second_order_matches,
+    choices_of_leaves,
+    members_of_rows,
+    peak_bytes,
+)
 
 # name: (the class and its source, the options, the spatial sizes)
 KINDS = {
@@ -107,7 +113,7 @@ def test_copies_compilers_and_transforms(path, name, options, sizes):
     for other in (
         copy.deepcopy(layer),
         pickle.loads(pickle.dumps(layer)),
-        torch.jit.trace(layer, example),
+        *([torch.jit.trace(layer, example)] if HAS_TORCHSCRIPT else []),
         torch.compile(layer, fullgraph=True, backend="aot_eager"),
         torch.export.export(layer, (example,), dynamic_shapes=batch).module(),
         lambda x: torch.vmap(layer)(x[None])[0],

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, reject
+from hypothesis import example, given, reject
 from hypothesis import strategies as st
 from torch import distributions, nn
 from torch.nn import functional as F
@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import linstack
 from linstack import Ensemble
 from linstack._ensemble.containers import tensors_in
+from linstack._ensemble.mapped.mode import Vectorising
 
 from .any_models import ZOO, Critic, LinearWithANorm, Made, cnn, transformer, with_statistics
 from .support import chains_behind, ran_on_a_kernel
@@ -337,7 +338,11 @@ def _scaled(factor):
         (lambda: [a := Critic(), Critic(), a], "model 2 shares weight of fc1"),
         (lambda: [nn.LazyLinear(2)], "Call each model once"),
         (lambda: [nn.Embedding(2, 2, sparse=True)], "sparse=False"),
-        (lambda: [torch.jit.script(nn.Linear(2, 2))], "compile the Ensemble"),
+        pytest.param(
+            lambda: [torch.jit.script(nn.Linear(2, 2))],
+            "compile the Ensemble",
+            marks=pytest.mark.torchscript,
+        ),
         (list, "at least one model"),
     ],
 )
@@ -456,6 +461,19 @@ def test_autocast_makes_the_casts_that_it_makes_for_one_model():
         torch.bfloat16,
     ]
     assert_close(list(found), expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["autocast", "bfloat16"])
+def test_runs_are_fused_in_mixed_precision(dtype):
+    def ends_outside(m, x):
+        with torch.autocast("cpu", enabled=dtype is torch.float32):
+            y = m.b(m.norm(m.a(x)).tanh())
+        return y, m.a(x)
+
+    models = [Made(ends_outside, norm=nn.LayerNorm(4)).to(dtype) for _ in range(2)]
+    found = Ensemble(models)(X.to(dtype))
+    assert chains_behind(found[0])[0].count("product") == 2
+    assert_close(list(found), _loop(models, X.to(dtype)), atol=0.03, rtol=0.03)
 
 
 @looping
@@ -606,9 +624,9 @@ def test_a_model_of_torchs_layers_runs_its_code_only_until_it_is_known(monkeypat
         nn.Sequential(nn.Linear(4, 5), nn.Dropout(), nn.Tanh(), nn.Linear(5, 2)) for _ in "abc"
     ]
     ensemble, calls = Ensemble(models).eval(), []
-    monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: calls.append(1) or x.tanh())
+    run = Vectorising.run
+    monkeypatch.setattr(Vectorising, "run", lambda *given: calls.append(1) or run(*given))
     (expected,) = _loop([model.eval() for model in models], X)
-    calls.clear()
     for members in ([0, 1, 2], [0, 1, 2], [2, 0], [2, 0, 1]):
         assert_close(linstack.member_view(ensemble, members)(X), expected[members])
     assert len(calls) == 1
@@ -679,7 +697,11 @@ def _run_program(m, x, program):
     return values
 
 
+_ADD_IN_PLACE, _LINEAR = OPERATIONS[-5], OPERATIONS[0]
+
+
 @given(st.lists(_INSTRUCTIONS, min_size=1, max_size=9))
+@example([(_LINEAR, 0, 0, False), (_ADD_IN_PLACE, 0, 1, False)])
 def test_drawn_programs_that_reuse_forget_and_overwrite_their_values(program):
     torch.manual_seed(0)
     shared = nn.Linear(4, 4).requires_grad_(False)
@@ -692,5 +714,9 @@ def test_drawn_programs_that_reuse_forget_and_overwrite_their_values(program):
         expected = _step(lambda x: _loop(models, x), (), [X], 0)
     except RuntimeError:
         reject()  # The program overwrites what its own backward pass needs.
-    assert_close(_step(ensemble, (), [X], 0), expected, atol=1e-4, rtol=1e-4)
+    with warnings.catch_warnings():
+        # vmap cannot add the members' own values into one tensor that they share, so that loops.
+        if any(operation is _ADD_IN_PLACE for operation, *_ in program):
+            warnings.filterwarnings("ignore", ".*member by member.*inplace arithmetic")
+        assert_close(_step(ensemble, (), [X], 0), expected, atol=1e-4, rtol=1e-4)
     _assert_members_equal(ensemble, models, atol=1e-4, rtol=1e-4)

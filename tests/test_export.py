@@ -78,5 +78,6 @@ def test_onnx_on_enormous_and_masked_logits():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.as_tensor results")
+@pytest.mark.torchscript
 def test_trace(form):
     _check_other_batches(torch.jit.trace(form.eval(), _inputs(form, 8)), form)

@@ -10,13 +10,16 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import linstack
 from linstack import accelerate
 
 from .support import chains_behind, threads
 from .test_chains import PRODUCTS, input_for, mlp
+from .test_fusing import MODELS
 
 # A sound generator puts fewer than one in a hundred million scores beyond this many deviations.
 _BOUND = 6
@@ -148,6 +151,77 @@ def test_checkpointing_repeats_the_masks(use_reentrant):
     torch.rand(5)
     y.sin().sum().backward()
     assert_close((y, x.grad), expected, atol=0, rtol=0)
+
+
+def _idle(*_):
+    return None
+
+
+SPLITS = {
+    **{f"hook on {at}": lambda m, at=at: m[at].register_forward_hook(_idle) for at in range(5)},
+    "global hook": lambda m: nn.modules.module.register_module_forward_hook(_idle),
+    "flop counter": lambda m: FlopCounterMode(display=False),
+}
+
+
+@pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+@pytest.mark.parametrize("kind", PRODUCTS)
+def test_the_masks_are_the_same_wherever_a_run_is_split(kind, split):
+    model, x = _fast(kind)
+    expected = _step(model, x)
+    assert _dropouts_in_the_kernel(expected[0])
+    torch.manual_seed(1)
+    y = checkpoint(model, x, use_reentrant=True)
+    with split(model):
+        y.sin().sum().backward()
+        torch.manual_seed(1)
+        assert_close(model(x), y, atol=1e-4, rtol=1e-4)
+    assert_close((y, x.grad), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["tabm", "wrapper", "sequences", "one row"])
+def test_the_masks_of_other_containers_under_a_mode(name):
+    build, x_shape = MODELS[name]
+    model, x = accelerate(build(), fast_dropout=True), torch.randn(x_shape, requires_grad=True)
+    expected = _step(model, x)
+    assert _dropouts_in_the_kernel(expected[0])
+    with _Idle():
+        assert_close(_step(model, x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_masks_of_an_ensemble_under_a_mode():
+    model = linstack.Ensemble([MODELS["plain"][0]() for _ in range(3)])
+    x = torch.randn(9, 4, requires_grad=True)
+    expected = _step(model, x)
+    assert _dropouts_in_the_kernel(expected[0])
+    with _Idle():
+        assert_close(_step(model, x), expected, atol=1e-4, rtol=1e-4)
+
+
+class _Idle(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def test_a_dropout_alone_works_in_place_and_keeps_the_layout():
+    model = accelerate(nn.Sequential(nn.Dropout(inplace=True)), fast_dropout=True)
+    x = torch.ones(4, 5, 6).transpose(0, 1)
+    torch.manual_seed(1)
+    assert model(x) is x
+    model[0].inplace = False
+    for ones in (torch.ones(5, 4, 6), torch.ones_like(x)):
+        torch.manual_seed(1)
+        assert_close(model(ones), x)
+        assert model(ones).stride() == ones.stride()
+
+
+def test_fast_models_can_be_stacked_and_come_apart_as_plain_ones():
+    models = [nn.Sequential(nn.Linear(4, 5), nn.Dropout()) for _ in range(2)]
+    stacked = linstack.stack([accelerate(model, fast_dropout=True) for model in models])
+    assert _dropouts_in_the_kernel(stacked(torch.ones(3, 1, 4))) == 1
+    assert type(linstack.unstack(stacked)[0][1]) is nn.Dropout
+    assert b"linstack._" not in pickle.dumps(stacked)
+    assert (linstack.Ensemble(models)(torch.ones(30, 4)) == 0).any()
 
 
 def test_without_gradients_and_in_copies_the_masks_are_the_same():

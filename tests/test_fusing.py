@@ -1,5 +1,6 @@
 """`accelerate` finds runs of layers, and the model stays the user's to change."""
 
+import abc
 import copy
 import io
 import pickle
@@ -17,7 +18,13 @@ from benchmarks.peers import original_batch_linear, original_stacked
 from linstack import accelerate
 from linstack._interop import sequences
 
-from .support import assert_as_accurate_under_autocast, chains_behind, peak_bytes
+from .support import (
+    assert_as_accurate_under_autocast,
+    chains_behind,
+    peak_bytes,
+    ran_on_a_kernel,
+    run_python,
+)
 from .test_chains import assert_matches_its_layers
 
 
@@ -265,12 +272,19 @@ def test_under_autocast_triton_gets_the_run_in_one_dtype(triton_backend, name):
     assert chains_behind(y)
 
 
-def test_script_and_fx_see_the_layers():
-    model, x = accelerate(_nested()).eval(), torch.randn(3, 4)
+@pytest.mark.parametrize("fast_dropout", [False, True])
+def test_fx_sees_the_layers_and_their_mode(fast_dropout):
+    model, x = accelerate(_nested(), fast_dropout=fast_dropout), torch.randn(3, 4)
+    assert_close(torch.fx.symbolic_trace(model).eval()(x), model.eval()(x))
+
+
+@pytest.mark.torchscript
+@pytest.mark.parametrize("fast_dropout", [False, True])
+def test_script_sees_the_layers(fast_dropout):
+    model, x = accelerate(_nested(), fast_dropout=fast_dropout).eval(), torch.randn(3, 4)
     file = io.BytesIO()
     torch.jit.save(torch.jit.script(model), file)
-    for plain in (torch.jit.load(io.BytesIO(file.getvalue())), torch.fx.symbolic_trace(model)):
-        assert_close(plain(x), model(x))
+    assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(x), model(x))
 
 
 @models
@@ -328,3 +342,137 @@ def test_a_tabm_step_keeps_less_than_half_the_memory():
     fused = accelerate(copy.deepcopy(model), fast_dropout=True)
     ours, plain = (peak_bytes(lambda m=m: m(x).sum().backward(), "cpu") for m in (fused, model))
     assert ours < 0.45 * plain
+
+
+def _results(model, y, **options):
+    wanted = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.autograd.grad(y.float().sin().sum(), wanted, **options)
+
+
+@pytest.mark.parametrize("name", ["plain", "stack", "convert", "tabm", "scvi-tools"])
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_bias_may_change_between_the_passes(name, through_data, create_graph):
+    build, x_shape = MODELS[name]
+    model, x, found = build(), torch.randn(x_shape), []
+    for each in (accelerate(copy.deepcopy(model)), model):
+        y = _seeded(each, x)
+        assert each is model or chains_behind(y)
+        for module in each.modules():
+            bias = module._parameters.get("bias")
+            # Torch's layer norm does keep its bias.
+            if bias is not None and (through_data or not isinstance(module, nn.LayerNorm)):
+                (bias.data if through_data else bias.detach()).add_(3)
+        gradients = _results(each, y, create_graph=create_graph)
+        if create_graph:
+            penalty = sum(gradient.square().sum() for gradient in gradients)
+            gradients = _results(each, penalty / 1e3, materialize_grads=True)
+        found.append(gradients)
+    assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["nn.Linear", "stacked", "scvi-tools", "rank-1", "lone layer"])
+def test_a_residual_in_place_under_autocast(name):
+    layer = {
+        "nn.Linear": lambda: nn.Linear(4, 4),
+        "scvi-tools": lambda: original_stacked()(3, 4, 4),
+        "rank-1": lambda: linstack.BatchLinear(4, 4, 3),
+    }.get(name, lambda: linstack.StackedLinearLayer(3, 4, 4))
+    block = layer() if name == "lone layer" else accelerate(nn.Sequential(layer(), nn.Tanh()))
+    x, found = torch.randn(6, 3, 4), []
+    for in_place in (True, True, False):
+        with torch.autocast("cpu"):
+            h = x.clone()
+            h = h.add_(block(h)) if in_place else h + block(h)
+        assert ran_on_a_kernel(h)
+        found.append(_results(block, h))
+    assert_close(found[:2], found[2:] * 2)
+
+
+def test_a_residual_in_place_on_a_transposed_input():
+    block, x, found = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(5, 3, 4), []
+    for each in (accelerate(copy.deepcopy(block)), block):
+        h = x.clone().transpose(0, 1)
+        h += each(h)
+        assert each is block or chains_behind(h)
+        found.append(_results(each, h))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["plain", "convert", "tabm", "torch-uncertainty", "ensemble"])
+@pytest.mark.parametrize("function", ["linear", "layer_norm", "dropout", "leaky_relu", "tanh"])
+def test_a_function_that_is_replaced_in_torch(monkeypatch, name, function):
+    build, x_shape = MODELS["plain" if name == "ensemble" else name]
+    model, x = build().eval(), torch.randn(x_shape)
+    fast = accelerate(copy.deepcopy(model), fast_dropout=True)
+    if name == "ensemble":
+        if function not in ("linear", "tanh"):
+            pytest.skip("under a function mode, torch calls a replaced Python function twice")
+        fast = linstack.Ensemble([model])
+    fast(x), fast(x)
+    owner = torch if function == "tanh" else nn.functional
+    original = getattr(owner, function)
+    monkeypatch.setattr(owner, function, lambda *a, **k: original(*a, **k) + 0.5)
+    if name == "convert":
+        assert_close(fast(x)[:3], linstack.member_view(model, 0)(x[:3]), atol=1e-5, rtol=1e-4)
+        assert function != "linear" or model[0](x * 0).ne(model[0].bias[0]).all()
+    assert_close(fast(x).reshape(-1), model(x).reshape(-1), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_function_that_was_replaced_before_the_import():
+    run_python(
+        "-c",
+        """
+import functools, torch
+from torch import nn
+relu = nn.functional.relu
+nn.functional.relu = functools.wraps(relu)(lambda x, inplace: -relu(x))
+import linstack
+assert linstack.accelerate(nn.Sequential(nn.Linear(4, 40), nn.ReLU()))(torch.ones(3, 4)).sum() < 0
+""",
+    )
+
+
+@pytest.mark.parametrize("base", [type, abc.ABCMeta])
+def test_a_registry_of_subclasses_does_not_hear_of_ours(base):
+    registry = []
+
+    class Registering(base):
+        def __new__(mcs, name, *rest, **options):
+            registry.append(name)
+            return super().__new__(mcs, name, *rest, **options)
+
+    class Block(nn.Sequential, metaclass=Registering):
+        def __init_subclass__(cls, key):
+            registry.append(key)
+
+    class Head(Block, key="head"):
+        pass
+
+    model = accelerate(Head(nn.Linear(4, 5), nn.ReLU()))
+    assert registry == ["Block", "Head", "head"]
+    assert isinstance(copy.deepcopy(model), Head)
+    assert not isinstance(Head(), type(model))
+    assert chains_behind(model(torch.randn(3, 4)))
+
+
+@pytest.mark.parametrize("way", ["second order", "batched", "under autocast"])
+def test_a_repeated_forward_pass_rounds_no_more_than_the_kernel(way):
+    """Rounding the first product would switch every unit off, and so give a gradient of zero."""
+    model = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 1))
+    nn.init.ones_(model[0].weight), nn.init.constant_(model[0].bias, -1)
+    dtype = torch.float32 if way == "under autocast" else torch.bfloat16
+    x = torch.tensor([[1, 2**-10]], dtype=dtype, requires_grad=True)
+    y = accelerate(model.to(dtype))(x)
+    assert chains_behind(y)
+    (expected,) = torch.autograd.grad(y, x, retain_graph=True)
+    with torch.autocast("cpu", enabled=way == "under autocast"):
+        if way == "batched":
+            found = torch.autograd.grad(y, x, torch.ones(1, 1, 1).to(y), is_grads_batched=True)[0][
+                0
+            ]
+        else:
+            (found,) = torch.autograd.grad(y, x, create_graph=True)
+    assert expected.all()
+    assert_close(found, expected)

@@ -25,11 +25,23 @@ def formula(x, weight, bias, gates=None, *, stack_subset=None, ignore_index=None
     y = stacked_loop(x, weight, bias, stack_subset=index)
     y = y if ignored is None else y.masked_fill(ignored.unsqueeze(-1), 0)
     y = y if gates is None else y * gates.unsqueeze(-1)
+    if ignored is not None and reduce in ("mean", "logsumexp"):
+        # A row without terms has no finite result, and `gated` makes that a zero too.
+        kept = ~ignored.expand(y.shape[:-1]).unsqueeze(-1)
+        counts = kept.sum(-2)
+        if reduce == "mean":
+            return y.sum(-2) / counts.clamp(min=1)
+        y = y.masked_fill(~kept & (counts > 0).unsqueeze(-2), -math.inf).logsumexp(-2)
+        return y.masked_fill(counts == 0, 0)
     return y if reduce is None else getattr(torch, reduce)(y, -2)
 
 
 def gated(x, weight, bias, gates=None, **options):
-    return stacked_linear(x, weight, bias, gates=gates, **options)
+    y = stacked_linear(x, weight, bias, gates=gates, **options)
+    if "ignore_index" in options and options.get("reduce") in ("mean", "logsumexp"):
+        is_empty = (options["stack_subset"] == options["ignore_index"]).all(-1, keepdim=True)
+        return y.masked_fill(is_empty, 0)
+    return y
 
 
 def _with_ignored(p, index):
@@ -106,6 +118,23 @@ def test_nothing_in_an_ignored_row_reaches_a_result(backend, options, outputs):
     assert_close(results(call, (x, weight, bias, gates), dy), before)
     assert not before[0][1].any()
     assert not before[1][1].any()
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "logsumexp"])
+@pytest.mark.parametrize("index", [[[0, -1, 2], [-1, -1, -1], [1, 1, -1]], [[0], [-1], [2]]])
+def test_a_reduction_is_as_if_the_ignored_picks_were_absent(backend, reduce, index):
+    layer = linstack.StackedLinearLayer(3, 4, 5, device=backend.device)
+    x, index = backend.randn(3, 3, 4).requires_grad_(), torch.tensor(index, device=backend.device)
+    rows = [
+        layer(row[None, picks >= 0], stack_subset=picks[picks >= 0], reduce=reduce)
+        for row, picks in zip(x, index.expand(3, 3), strict=True)
+    ]
+    found, expected = (
+        [y, *torch.autograd.grad(y, [x, *layer.parameters()], torch.ones_like(y))]
+        for y in (layer(x, stack_subset=index, reduce=reduce, ignore_index=-1), torch.cat(rows))
+    )
+    assert_close(found, expected, equal_nan=True)
+    assert all(gradient.isfinite().all() for gradient in found[1:])
 
 
 def test_the_kernel_never_reads_an_ignored_row(cpu_backend):

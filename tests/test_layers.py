@@ -263,3 +263,11 @@ def test_rank_one_saves_no_more_batch_sized_tensors_than_linear(backend):
 def test_bad_arguments(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_from_linears_refuses_a_frozen_layer_beside_a_trainable_one(name):
+    linears = [nn.Linear(4, 5) for _ in range(3)]
+    getattr(linears[1], name).requires_grad_(False)
+    with pytest.raises(ValueError, match=rf"the {name} to be frozen in all .* at \[1\].*freeze"):
+        StackedLinearLayer.from_linears(linears)

@@ -6,6 +6,7 @@ import functools
 import gc
 import io
 import math
+import pickle
 import weakref
 
 import pytest
@@ -266,7 +267,7 @@ def test_what_is_shared_keeps_its_rate_and_what_is_frozen_its_values(scales_firs
     before, optimizer = copy.deepcopy(layer), torch.optim.SGD(layer.parameters(), 1)
     layer(X).sum().backward()
     starts = [
-        lambda: freeze(layer, optimizer, members=[2]),
+        lambda: freeze(layer, optimizer, members=[2], shared=False),
         lambda: linstack.scale_lr(layer, optimizer, torch.tensor([1, 0.5, 7])),
     ]
     with starts[scales_first](), starts[not scales_first]():
@@ -330,7 +331,7 @@ def test_a_zero_gradient_is_no_freeze(device, kind, name, with_closure):
         return _outputs(model.eval(), x)
 
     before = train(3)  # leaves momentum
-    handle = freeze(model, optimizer, members=[0, 1], shared=True)
+    handle = freeze(model, optimizer, members=[0, 1])
     after = train(20)
     assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, True, False]
     handle.remove()
@@ -373,10 +374,50 @@ def test_freeze_tells_of_an_optimizer_that_trains_another_model(model):
         freeze(model, torch.optim.SGD(copy.deepcopy(model).parameters()), members=[0])
 
 
+@pytest.mark.parametrize("members", [[], [1]])
+def test_what_is_shared_is_held_as_soon_as_a_member_is(members):
+    trunk = nn.Linear(4, 4)
+    model = linstack.Ensemble(nn.Sequential(trunk, nn.Linear(4, 2)) for _ in range(3))
+    optimizer, before = torch.optim.AdamW(model.parameters()), model(X)
+    freeze(model, optimizer, members=members)
+    model(X).sum().backward()
+    optimizer.step()
+    assert [m for m in range(3) if torch.equal(model(X)[m], before[m])] == members
+    with pytest.raises(TypeError, match="got 'no'"):
+        freeze(model, optimizer, shared="no")
+
+
+@pytest.mark.filterwarnings("ignore:.*member by member")
+@pytest.mark.parametrize("batches", [0, 2])
+@pytest.mark.parametrize("kind", ["stack", "convert", "Ensemble"])
+def test_update_bn_leaves_a_frozen_member_alone(kind, batches):
+    def build():
+        models = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(3)]
+        model = (
+            linstack.convert(models[0], 3) if kind == "convert" else getattr(linstack, kind)(models)
+        )
+        model(x + torch.randn(()))
+        return model.eval()
+
+    def first_member(model):
+        return linstack.member_view(model, 0)(x)
+
+    x = X[:, None] if kind == "stack" else X
+    model, loaded = build(), build()
+    with freeze(model, torch.optim.SGD(model.parameters()), members=[0]):
+        model.load_state_dict(loaded.state_dict())
+        torch.optim.swa_utils.update_bn([x * 3] * batches, model)
+        assert not batches or torch.equal(first_member(model), first_member(loaded))
+        members = linstack.unstack(model)
+    assert torch.equal(first_member(model), first_member(loaded))
+    assert torch.equal(model(x), loaded(x)) == (kind == "convert")
+    assert b"linstack" not in pickle.dumps(members)
+
+
 def test_without_shared_the_shared_weight_trains():
     layer = linstack.BatchLinear(4, 2, 3)
     optimizer, before = torch.optim.AdamW(layer.parameters()), copy.deepcopy(layer)
-    freeze(layer, optimizer, members={1})
+    freeze(layer, optimizer, members={1}, shared=False)
     layer(X).sum().backward()
     optimizer.step()
     assert (layer.r_group == before.r_group).all(1).tolist() == [False, True, False]

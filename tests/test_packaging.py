@@ -31,10 +31,19 @@ def _sources(folder):
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory):
+def unoptimised(tmp_path_factory):
+    """The variables for a quick build. All other tests run on the optimised one."""
+    compiler = tmp_path_factory.mktemp("compiler") / "unoptimised"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n')
+    compiler.chmod(0o755)
+    return {"CC": str(compiler), "CXX": str(compiler)}
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory, unoptimised):
     """The sdist, and the wheel that is built from it."""
     source = _sources(tmp_path_factory.mktemp("source"))
-    run_python("-m", "build", "--no-isolation", cwd=source)
+    run_python("-m", "build", "--no-isolation", cwd=source, env=os.environ | unoptimised)
     (sdist,), (wheel,) = (source.glob(f"dist/*{suffix}") for suffix in (".tar.gz", ".whl"))
     return sdist, wheel
 
@@ -67,13 +76,9 @@ def test_the_wheel(dist, tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
-def test_a_git_url(tmp_path):
-    # The wheel has tested the optimised build, which takes three times as long.
-    compiler = tmp_path / "unoptimised"
-    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n')
-    compiler.chmod(0o755)
+def test_a_git_url(tmp_path, unoptimised):
     source, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
-    runs_on, _ = _install_and_run(source, site, "--kernel", CC=str(compiler), CXX=str(compiler))
+    runs_on, _ = _install_and_run(source, site, "--kernel", **unoptimised)
     assert runs_on == linstack.backends()["cpu"]
 
 

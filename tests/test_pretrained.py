@@ -1,8 +1,7 @@
-"""Models from transformers. Run with `make test-pretrained`, which downloads DistilBERT."""
+"""Models from transformers. Run with `make test-pretrained`, which downloads two."""
 
 import copy
 import re
-import warnings
 
 import pytest
 import torch
@@ -28,6 +27,7 @@ SMALL = {
 ARCHITECTURES = {
     "BertForMaskedLM": (SMALL | {"vocab_size": 20}, TEXT),
     "GPT2LMHeadModel": ({"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 20}, TEXT),
+    "LlamaForCausalLM": (SMALL | {"vocab_size": 20, "tie_word_embeddings": True}, TEXT),
     "T5ForConditionalGeneration": (
         {"d_model": 16, "d_ff": 32, "num_layers": 1, "vocab_size": 20},
         TEXT | {"decoder_input_ids": TEXT["input_ids"]},
@@ -55,12 +55,10 @@ def test_each_member_is_a_model_of_its_own(name, init, all_layers):
         assert torch.allclose(logits, before.logits, atol=1e-4) == (init == "ones")
 
 
-@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*is the old bias")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("all_layers", [False, True])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_training_step_is_the_same_with_the_check_and_hears_nothing(name, all_layers):
-    if not all_layers:
-        warnings.filterwarnings("ignore", "100% of the weight of GPT2")
     (settings, inputs), cls = ARCHITECTURES[name], getattr(transformers, name)
     model = linstack.convert(cls(cls.config_class(**settings)), 2, init=0.1, all_layers=all_layers)
     found = []
@@ -73,26 +71,86 @@ def test_a_training_step_is_the_same_with_the_check_and_hears_nothing(name, all_
     linstack.unstack(model)
 
 
-def test_the_tied_bias_of_a_masked_language_model_is_reported():
-    config = transformers.BertConfig(**ARCHITECTURES["BertForMaskedLM"][0])
-    with pytest.warns(UserWarning, match=r"cls\.predictions\.bias is the old bias of .*decoder"):
-        linstack.convert(transformers.BertForMaskedLM(config), 2)
-
-
 def _small(name):
     cls = getattr(transformers, name)
     return cls(cls.config_class(**ARCHITECTURES[name][0])).eval()
 
 
-def test_gpt2_is_told_of_all_layers_and_a_loaded_model_of_init(tmp_path):
-    with pytest.warns(UserWarning, match="100% of the weight .* Conv1D. Pass all_layers=True"):
-        linstack.convert(_small("GPT2LMHeadModel"), 2)
-    _small("GPT2LMHeadModel").save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="looks pretrained"):
-        linstack.convert(transformers.GPT2Model.from_pretrained(tmp_path), 2, all_layers=True)
+def test_every_projection_of_gpt2_has_members():
+    model = linstack.BatchEnsemble(_small("GPT2LMHeadModel"), 2, convert_layers=True).eval()
+    first, second = model(**TEXT, output_hidden_states=True).hidden_states[-1].chunk(2)
+    assert not torch.allclose(first, second, atol=1e-3)
+    assert not any(type(module).__name__ == "Conv1D" for module in model.modules())
 
 
-@pytest.mark.filterwarnings("ignore:.*(is the old bias|gets no members)")
+def test_a_converted_part_keeps_from_pretrained_off_the_whole(tmp_path):
+    model = _small("LlamaForCausalLM")
+    linstack.convert(model.model.layers, 2)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+
+
+_WORDS = SMALL | {"vocab_size": 20}
+_BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 20}
+WITH_TIED_HEADS = {
+    **{name: ARCHITECTURES[name] for name in list(ARCHITECTURES)[:4]},
+    "RobertaForMaskedLM": (_WORDS, TEXT),
+    "AlbertForMaskedLM": (_WORDS | {"embedding_size": 8}, TEXT),
+    "BartForConditionalGeneration": (_BART, TEXT),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", WITH_TIED_HEADS)
+def test_a_tied_head_leaves_no_dead_parameter_and_no_false_tie(tmp_path, name):
+    (settings, inputs), cls = WITH_TIED_HEADS[name], getattr(transformers, name)
+    model = linstack.convert(cls(cls.config_class(**settings)).eval(), 2, init=0.3)
+    model(**inputs).logits.sum().backward()
+    assert [key for key, p in model.named_parameters() if p.grad is None] == []
+
+    member, expected = linstack.unstack(model)[1], linstack.member_view(model, 1)(**inputs).logits
+    member.save_pretrained(tmp_path)
+    # T5's configuration claims the tie again whenever it is loaded.
+    for each in [member] if name.startswith("T5") else [member, cls.from_pretrained(tmp_path)]:
+        each.resize_token_embeddings(24, mean_resizing=False)
+        assert_close(each(**inputs).logits[..., :20], expected, atol=1e-4, rtol=1e-4)
+    assert model.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_model_that_is_built_from_its_config_is_fresh(name):
+    (settings, _), cls = ARCHITECTURES[name], getattr(transformers, name)
+    model = linstack.convert(cls(cls.config_class(**settings, initializer_range=0.5)), 2)
+    assert {layer.init for layer in model.modules() if hasattr(layer, "r_group")} == {"normal"}
+
+
+@torch.no_grad()
+def test_a_pretrained_language_model_keeps_its_loss():
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    text = "The train leaves the station at nine, and it arrives in the city an hour later."
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    before = model(tokens, labels=tokens).loss.item()
+    linstack.convert(model, 3)
+    after = [linstack.member_view(model, m)(tokens, labels=tokens).loss.item() for m in range(3)]
+    assert after == pytest.approx([before] * 3, rel=0.02)
+    assert len(set(after)) == 3
+
+
+@torch.no_grad()
+def test_a_pretrained_classifier_keeps_its_answers():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    words = ["wonderful", "dreadful", "a delight", "a waste of time", "moving", "boring"]
+    sentences = [f"The {thing} was {word}." for thing in ("film", "meal") for word in words]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(
+        sentences, padding=True, return_tensors="pt"
+    )
+    logits = linstack.BatchEnsemble(model, 4, convert_layers=True).eval()(**tokens).logits
+    assert logits.argmax(1).tolist() == [1, 0] * 24
+
+
 @pytest.mark.parametrize("all_layers", [False, True])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @torch.no_grad()
@@ -104,6 +162,9 @@ def test_save_pretrained_and_load_ensemble(tmp_path, name, all_layers):
     model.save_pretrained(tmp_path / "plain")
     model = type(model).from_pretrained(tmp_path / "plain")
     linstack.convert(model, 2, init=0.3, all_layers=all_layers).save_pretrained(tmp_path / "all")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path / "all")
+    model.load_state_dict(model.state_dict())
     fresh = type(model)(model.config_class.from_pretrained(tmp_path / "all")).eval()
     linstack.load_ensemble(fresh, load_file(tmp_path / "all" / "model.safetensors"))
     assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -120,7 +181,7 @@ def test_save_pretrained_and_load_ensemble(tmp_path, name, all_layers):
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "T5ForConditionalGeneration"])
 def test_a_view_generates_what_its_member_does(name, beams):
-    model = linstack.convert(_small(name), 3, init=1.0, all_layers=True)
+    model = linstack.convert(_small(name), 3, init=1.0)
     options = {"num_beams": beams, "max_new_tokens": 6, "decoder_start_token_id": 0}
     options |= TEXT | {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     for member, plain in enumerate(linstack.unstack(model)):
@@ -154,6 +215,25 @@ def test_a_stored_conv1d_with_members():
     plain = linstack.unstack(stored["module"])[0]
     for model in (stored["module"], linstack.load_ensemble(plain, stored["state_dict"])):
         assert_close(model(stored["x"]), stored["y"])
+
+
+@pytest.mark.parametrize("way", ["state_dict", "saved_pretrained", "convert"])
+def test_stored_checkpoints_resume(way):
+    for stored in torch.load(ROOT / "tests" / "stored" / "transformers" / "checkpoints-0.2.pt"):
+        cls = getattr(transformers, stored["name"])
+        model = cls(cls.config_class(**stored["settings"]))
+        if way == "convert":
+            linstack.convert(model, 3).load_state_dict(stored["state_dict"])
+        else:
+            linstack.load_ensemble(model, stored[way])
+        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer.load_state_dict(stored["optimizer_state"])
+        logits = model(stored["x"]).logits
+        assert_close(logits, stored["y"])
+        logits.sin().sum().backward()
+        optimizer.step()
+        found, expected = model.state_dict(), stored["next_state_dict"]
+        assert_close({key: found[key] for key in expected}, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_example():

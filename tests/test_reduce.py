@@ -36,7 +36,9 @@ def test_large_logits(backend_or_tile, scale):
     assert_as_accurate_as_torch(logsumexp, plain_logsumexp, operands)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 70])
+@pytest.mark.parametrize(
+    "rows", [70, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 5))]
+)
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize(("inputs", "outputs"), [(130, 300), (3, 2), (9, 5)])
 def test_the_shares_of_enormous_logits_still_sum_to_one(backend, rows, shared, inputs, outputs):
@@ -189,3 +191,36 @@ def test_the_wide_tensor_never_exists(backend, reduce, shared):
     function = functools.partial(stacked_linear, reduce=reduce)
     peak = peak_bytes(lambda: results(function, (x, weight), dy), backend.device)
     assert peak < 4 * rows * stacks * outputs / 4
+
+
+@pytest.mark.parametrize("way", ["shared weight", "shared input", "gates", "ignored", "autocast"])
+def test_float16_is_finite_where_the_plain_result_is(backend, way):
+    if backend.name == "cpu":
+        pytest.skip("the kernel takes no float16")
+    large, small = backend.randn(2, 128, 8) + 1000, backend.randn(5, 8) / 1000
+    x, weight, options = large, small, {"reduce": "sum"}
+    if way == "shared input":
+        x, weight = small[:, None], large.transpose(0, 1)
+    expected = (x.double().unsqueeze(-2) * weight.double()).sum((-1, -3))
+    if way == "gates":
+        options["gates"], expected = torch.full_like(x[..., 0], 100), 100 * expected / 8
+        weight = weight / 8
+    elif way == "ignored":
+        weight, index = torch.ones_like(small).div(8).expand(2, -1, -1), torch.arange(128) % 4 - 1
+        options = {"reduce": "mean", "stack_subset": index.clamp(max=1), "ignore_index": -1}
+        expected = torch.full_like(expected, 1000)
+    x, weight = (t if way == "autocast" else t.half() for t in (x, weight))
+    with torch.autocast(backend.device, torch.float16, enabled=way == "autocast"):
+        y = stacked_linear(x, weight, **options)
+    assert y.dtype == torch.float16
+    assert (y - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_the_bias_may_change_between_the_passes(backend, reduce, through_data):
+    x, weight, bias = (backend.randn(s).requires_grad_() for s in ((6, 3, 4), (3, 20, 4), (3, 20)))
+    expected = torch.autograd.grad(stacked_loop(x, weight, bias, reduce=reduce).sum(), (x, bias))
+    y = stacked_linear(x, weight, bias, reduce=reduce)
+    (bias.data if through_data else bias.detach()).normal_()
+    assert_close(torch.autograd.grad(y.sum(), (x, bias)), expected, atol=1e-4, rtol=1e-4)

@@ -100,12 +100,6 @@ class ThroughAGlobal(nn.Module):
         return _GLOBAL["layer"](x)
 
 
-def _tied_bias():
-    head = Holding(*HOLDERS["list"])
-    head.bias = head.h.bias
-    return head
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -113,7 +107,6 @@ def _tied_bias():
         (lambda: Holding(weakref.proxy, lambda held: held), "held is the old h"),
         (lambda: Holding(lambda h: {h: 0.5}, None), "held is the old h"),
         (lambda: Holding(lambda h: [h.bias], None), r"held\[0\] is the old bias of h"),
-        (_tied_bias, "^bias is the old bias of h.*no longer tied.*Exclude the layer"),
     ],
 )
 def test_a_reference_that_cannot_be_replaced_is_reported(build, message):

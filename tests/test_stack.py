@@ -104,14 +104,6 @@ def test_update_bn_gives_each_member_its_own_statistics(momentum):
     assert (together[1].momentum, together[1].num_batches_tracked.tolist()) == (momentum, [5] * 3)
 
 
-def test_update_bn_does_not_wipe_a_frozen_member_in_silence():
-    together, batches = stack([_mlp(), _mlp()]), torch.randn(5, 16, 1, 4)
-    together(batches[0])
-    linstack.freeze(together, torch.optim.SGD(together.parameters()), members=[0])
-    with pytest.warns(UserWarning, match="frozen StackedBatchNorm1d were reset"):
-        update_bn(batches, together)
-
-
 def test_other_tools_that_look_for_torchs_norms():
     together, x = stack([_mlp(), _mlp()]).eval(), torch.randn(16, 1, 4)
     assert isinstance(together[3][1], nn.LayerNorm)

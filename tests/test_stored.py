@@ -1,5 +1,7 @@
 """What any release stored opens whole. The files in tests/stored/ must never be written again."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,10 +9,12 @@ from torch.testing import assert_close
 
 import linstack
 
-from .stored_models import Masked, NormalisedCritic
+from .stored_models import Critic, Masked, NormalisedCritic, Translator, train_once
 from .support import ROOT, chains_behind
 
-FILES = sorted((ROOT / "tests" / "stored").glob("*.pt"))
+STORED = ROOT / "tests" / "stored"
+WITH_OPTIMIZERS = sorted(STORED.glob("training/*.pt"))
+FILES = sorted(STORED.glob("*.pt")) + WITH_OPTIMIZERS
 # How the layer in each file was built.
 LAYERS = {
     "stacked": ("StackedLinearLayer", 3, 4, 5),
@@ -44,7 +48,7 @@ def test_modules_and_state_dicts(path):
 @pytest.mark.parametrize("are_fitted", [False, True])
 def test_a_stack_with_tensors_of_its_own(are_fitted):
     """A buffer has a member axis in one of the stored stacks, and none in the other."""
-    for stored in _entries(ROOT / "tests" / "stored" / "own-tensors-0.1.pt"):
+    for stored in _entries(STORED / "own-tensors-0.1.pt"):
         critics, x = [NormalisedCritic() for _ in range(3)], stored["x"]
         for critic in critics if are_fitted else ():
             critic.mean.normal_()
@@ -58,7 +62,7 @@ def test_a_stack_with_tensors_of_its_own(are_fitted):
 
 @pytest.mark.filterwarnings("ignore:.*member by member")
 def test_ensembles_of_any_model_and_converted_attention_come_apart():
-    *ensembles, converted = _entries(ROOT / "tests" / "stored" / "any-model-0.1.pt")
+    *ensembles, converted = _entries(STORED / "any-model-0.1.pt")
     for stored in ensembles:
         members = linstack.unstack(stored["module"])
         assert members[0].trunk is members[1].trunk
@@ -74,17 +78,68 @@ def test_ensembles_of_any_model_and_converted_attention_come_apart():
 
 
 def test_the_state_dict_of_a_view_loads_into_a_view():
-    (stored,) = _entries(ROOT / "tests" / "stored" / "views" / "state-dict-0.1.pt")
+    (stored,) = _entries(STORED / "views" / "state-dict-0.1.pt")
     model = linstack.stack([Masked() for _ in range(3)], example_inputs=stored["x"][:, 0]).eval()
     linstack.member_view(model, 1).load_state_dict(stored["state_dict"])
     assert_close(model(stored["x"]), stored["y"])
     assert list(linstack.member_view(model, 1).state_dict()) == list(stored["state_dict"])
 
 
-def test_fused_models_keep_their_fast_dropout():
-    for stored in _entries(ROOT / "tests" / "stored" / "fused-0.1.pt"):
+def test_views_of_each_kind_of_ensemble():
+    entries = _entries(STORED / "views" / "members-0.2.pt")
+    assert_close(entries[0]["view"](entries[0]["x"]), entries[0]["y"])
+    for stored in entries:
+        blank = copy.deepcopy(stored["module"])
+        for tensor in blank.state_dict().values():
+            tensor.zero_()
+        view = linstack.member_view(blank, [2, 0])
+        view.load_state_dict(stored["state_dict"])
+        assert_close(view(stored["x"]), stored["y"])
+
+
+def _assert_takes_the_next_step(model, optimizer, stored):
+    train_once(model, optimizer, stored["x"])
+    tolerance = 0.02 if stored["y"].dtype == torch.bfloat16 else 1e-4
+    found, expected = model.state_dict(), stored["next_state_dict"]
+    assert_close(found, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
+def _assert_resumes(model, stored):
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.load_state_dict(stored["optimizer_state"])
+    _assert_takes_the_next_step(model, optimizer, stored)
+
+
+@pytest.mark.parametrize("path", WITH_OPTIMIZERS, ids=lambda path: path.stem)
+def test_a_pickled_optimizer_still_trains_its_model(path):
+    for stored in _entries(path):
+        _assert_takes_the_next_step(stored["module"], stored["optimizer"], stored)
+
+
+def test_an_ensemble_resumes_from_state_dicts():
+    stored, _ = _entries(STORED / "training" / "ensemble-0.2.pt")
+    model = linstack.Ensemble([Critic() for _ in range(3)])
+    model.load_state_dict(stored["state_dict"])
+    _assert_resumes(model, stored)
+
+
+def test_converted_models_resume_from_state_dicts():
+    for stored in _entries(STORED / "training" / "transformer-0.2.pt")[:2]:
+        _assert_resumes(linstack.load_ensemble(Translator(), stored["state_dict"]), stored)
+    (stored,) = _entries(STORED / "training" / "bfloat16-0.2.pt")
+    plain = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)).bfloat16()
+    model = linstack.convert(plain, 3)
+    model.load_state_dict(stored["state_dict"])
+    assert_close(model(stored["x"]), stored["y"])
+    _assert_resumes(model, stored)
+
+
+@pytest.mark.parametrize("version", ["0.1", "0.2"])
+def test_fused_models_keep_their_fast_dropout(version):
+    for stored in _entries(STORED / f"fused-{version}.pt"):
         (chain,) = chains_behind(stored["module"].train()(stored["x"]))
         assert "seeded dropout" in chain
+        assert "masked dropout" not in chain
 
 
 def test_every_public_module_is_stored():

@@ -1,8 +1,6 @@
 """Each private part of torch that linstack relies on still behaves as assumed."""
 
 import functools
-import inspect
-import re
 import warnings
 
 import pytest
@@ -14,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import linstack
-from linstack._torch import batching, calls, modules, names
+from linstack._torch import calls, modules, names
 
 from .support import run_python
 
@@ -69,9 +67,13 @@ WATCHERS = {
     "function mode": (_under(_Idle), True),
 }
 
+watchers = pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.torchscript] * (n == "trace")) for n in WATCHERS]
+)
+
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", WATCHERS)
+@watchers
 def test_is_watched(name):
     run, expected = WATCHERS[name]
     assert run(lambda x: x + int(calls.is_watched()), torch.zeros(1)).item() == expected
@@ -87,7 +89,7 @@ def test_tensors_that_a_kernel_cannot_read():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", WATCHERS)
+@watchers
 def test_is_compiled(name):
     found = WATCHERS[name][0](lambda x: x + int(calls.mode_of(x) == "compiled"), torch.zeros(1))
     assert found.item() == name.startswith("compile alone")
@@ -120,53 +122,88 @@ def test_a_tensor_that_outlived_its_transform():
     torch.testing.assert_close(layer(escaped[0]), layer(x))
 
 
+# Torch's own code needs some of these names, so most are hidden only while linstack is imported.
 _ON_AN_UNKNOWN_TORCH = """
-import ctypes, warnings, torch
+import ctypes, operator, warnings, torch
+from torch.utils.flop_counter import FlopCounterMode
+from unittest import mock
 {change}
+hidden = []
+for path, _, name in (f"torch.{{name}}".rpartition(".") for name in {names!r}):
+    owner = operator.attrgetter(path)(mock.Mock(torch=torch))
+    hidden.append((owner, name, getattr(owner, name)))
+    delattr(owner, name)
 with warnings.catch_warnings(record=True) as said:
-    warnings.simplefilter("always")
+    warnings.simplefilter("always", UserWarning)
     import linstack
+    for place in hidden:
+        setattr(*place)
     from tests.forms import FORMS, Form
+    from tests.support import chains_behind
     for form in map(Form, FORMS):
         inputs = form.inputs()
         found = form.results(form, inputs)
         with linstack.use_backend("reference"):
             for pair in zip(found, form.results(form, inputs), strict=True):
                 assert torch.allclose(*pair, atol=1e-4, rtol=1e-4)
-print("cpu" in linstack.backends(), *(warning.message for warning in said), sep="\\n")
+    nn, x = torch.nn, torch.randn(3, 4)
+    models = [nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)) for _ in range(2)]
+    expected = torch.stack([model(x) for model in models])
+    ys = linstack.Ensemble(models)(x), linstack.accelerate(models[0])(x)
+    torch.testing.assert_close(ys, (expected, expected[0]))
+    with FlopCounterMode(display=False) as counter:
+        models[0](x)
+    assert counter.get_total_flops()
+works = {{"kernel": "cpu" in linstack.backends()}}
+works |= dict(zip(["ensemble", "run"], map(chains_behind, ys)))
+print(" ".join(filter(works.get, works)), *(warning.message for warning in said), sep="\\n")
 """
+_WITH_A_STAND_IN = [
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._get_tracing_state",
+    "_C._has_storage",
+    "_C._is_any_autocast_enabled",
+    "_C._is_torch_function_mode_enabled",
+    "cpu.get_capabilities",
+]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("names", "change", "works", "reason"),
     [
-        (
-            "del torch._C._has_storage, torch._C._is_any_autocast_enabled",
-            "has no torch._C._has_storage, torch._C._is_any_autocast_enabled",
-        ),
-        ("ctypes.CDLL = lambda path: object()", "does not lend its threads"),
-        ("del torch.Tensor.__dlpack_c_exchange_api__", "does not lend its threads or its tensors"),
+        (_WITH_A_STAND_IN, "", "kernel ensemble run", None),
+        (["_C._swap_tensor_impl"], "", "kernel run", None),
+        (["_C._functorch._add_batch_dim"], "", "kernel run", "has no torch._C._functorch._add"),
+        (["nn.modules.module._global_backward_hooks"], "", "kernel ensemble", None),
+        (["_C._len_torch_dispatch_stack"], "", "", "has no torch._C._len_torch_dispatch_stack"),
+        ([], "ctypes.CDLL = lambda path: object()", "", "does not lend its threads"),
+        (["Tensor.__dlpack_c_exchange_api__"], "", "", "does not lend its threads or its tensors"),
     ],
-    ids=["private names", "thread pool", "dlpack"],
+    ids=["stand-ins", "placeholders", "vmap", "hooks", "modes", "thread pool", "dlpack"],
 )
-def test_an_unknown_torch_runs_on_aten_and_says_so_once(change, reason):
-    has_kernel, warning = run_python("-c", _ON_AN_UNKNOWN_TORCH.format(change=change)).splitlines()
-    assert has_kernel == "False"
-    assert f"torch {torch.__version__} {reason}" in warning
+def test_a_missing_name_costs_only_its_feature(names, change, works, reason):
+    script = _ON_AN_UNKNOWN_TORCH.format(names=names, change=change)
+    found, *said = run_python("-c", script).splitlines()
+    assert found == works
+    assert [f"torch {torch.__version__} {reason}" in text for text in said] == [True] * bool(reason)
 
 
-def test_every_private_name_is_listed_and_present():
-    assert not names.MISSING
-    source = "".join(map(inspect.getsource, (batching, calls, modules)))
-    owners = "_C|forward_ad|module_globals|compiler|eval_frame|overrides|aten|gradient|y"
-    used = set(re.findall(rf"\b(?:{owners}|Tensor)\.(_\w+)", source))
-    used = used - {"_autograd", "_functorch"} | set(re.findall(r"\b_functorch\.(\w+)", source))
-    used |= set(re.findall(r"_autograd\.(\w+)", source))
-    used |= {f"_global{name}" for name in names.HOOK_TABLES}
-    assert used == {name.rpartition(".")[2] for name in names.PRIVATE_NAMES}
+def test_the_stand_ins_agree_with_torchs_private_functions():
+    x = torch.ones(2, 2)
+    assert [calls._has_an_address(t) for t in (x, x.to("meta"), x.to_sparse())] == [1, 1, 0]
+    assert not torch.vmap(lambda row: row * calls._has_an_address(row))(x).any()
+    assert not calls._is_any_function_mode_on()
+    with _Idle():
+        assert calls._is_any_function_mode_on()
 
 
+def test_this_torch_has_every_private_name():
+    assert (names.NO_KERNELS, names.NO_VMAP, names.NO_PLACEHOLDERS) == (None, None, None)
+    assert all(isinstance(table, dict) for table in modules._GLOBAL_HOOKS)
+
+
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_untraced():
     has_two_rows = calls.untraced(lambda x: x.shape[0] == 2)

@@ -237,6 +237,7 @@ def test_a_model_with_state_sees_one_call():
     assert_close(outputs, [twin.layer(x)])
 
 
+@pytest.mark.torchscript
 def test_the_buffers_of_a_scripted_module():
     core = nn.Sequential(linstack.BatchLinear(3, 3, 2), torch.jit.script(nn.BatchNorm1d(3)))
     with warnings.catch_warnings():

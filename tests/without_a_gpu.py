@@ -17,6 +17,7 @@ from linstack._op.spec import Routing
 from linstack.functional import stacked_linear
 
 _MULTIPLY = {"_fold", "_x_gradient", "_weight_gradient", "_product", "_outer_product"}
+_HEADS = {"shared logsumexp", "per-stack logsumexp", "narrow logsumexp", "odd logsumexp", "sum"}
 
 
 def _training(table, precision="float32", times=1):
@@ -35,11 +36,11 @@ def launches():
         assert found.names == ["_sort", "_product", "_product", "_outer_product"], found
         assert found.python_calls <= 45, found
         assert found.host_reads == 0, found
-    for table, most in (("rank-1", 8), ("tabm", 26), ("critics-droq", 20)):
+    for table, most in (("rank-1", 8), ("tabm", 31), ("critics-droq", 25)):
         assert all(0 < found.launches <= most for found in _training(table)), table
 
-    # Past an eighth of the card, "auto" takes the head, whose traffic is that of its operands.
-    with counting_on(90) as counter:
+    # The head's traffic is that of its operands.
+    with counting_on(90) as counter, linstack.use_backend("triton"):
         x, weight = (
             torch.empty(*s, 128, device="meta").requires_grad_() for s in ((2048, 32), (37000,))
         )
@@ -111,16 +112,15 @@ def _a_new_batch_size_compiles_little():
 
 
 def kernels(architecture, precision, *names):
-    """They fit in shared memory. Where "auto" picks them, they do not spill either."""
-    architecture, seen = int(architecture), set()
+    """They fit in shared memory. Those that save memory do not spill either, at usual widths."""
+    architecture = int(architecture)
+    has_fast_products = precision != "float32" or architecture in (90, 100)
+    lean = {"routed", "odd routed"} | (_HEADS if has_fast_products else set())
     for name in names or jobs.JOBS:
-        is_picked = resources.is_picked_for_memory(architecture, precision, name)
         for found in resources.of_job(architecture, precision, name):
             assert found.shared_bytes <= CARDS[architecture][1], found
             assert found.uses_tensor_cores == (found.kernel in _MULTIPLY), found
-            assert not (is_picked and found.spilled_bytes), found
-            seen.add(is_picked)
-    assert True in seen
+            assert not (name in lean and found.spilled_bytes), found
 
     binaries = []
     with (

@@ -19,7 +19,7 @@ from .rig import Item, Rig, captured, peak_bytes
 
 _ALLOWED_ERROR = {"float32": 1e-5, "tf32": 1e-2, "bfloat16": 5e-2, "float16": 1e-2}
 ROWS, _REHEARSED_ROWS = 128, 3
-# "lean" is what runs where a card has no room and there is no Triton.
+# "lean" is what runs where a card has no room.
 _PATHS = ("auto", "triton", "lean")
 _REHEARSED_JOBS = ["narrow logsumexp", "rank-1", jobs.NOISY]
 

@@ -81,15 +81,12 @@ def _print_counts(options: argparse.Namespace, precision: str) -> None:
 
 
 def _print_resources(architecture: int, precision: str) -> None:
-    header = ["call", "auto", "kernel", "registers", "spilled bytes", "shared KiB", "tensor cores"]
+    header = ["call", "kernel", "registers", "spilled bytes", "shared KiB", "tensor cores"]
     cells = []
     for name in jobs.JOBS:
-        use = "for memory" if resources.is_picked_for_memory(architecture, precision, name) else ""
         for found in resources.of_job(architecture, precision, name):
             figures = found.registers, found.spilled_bytes, found.shared_bytes >> 10
-            cells.append(
-                [name, use, found.kernel, *map(str, figures), "yes" * found.uses_tensor_cores]
-            )
+            cells.append([name, found.kernel, *map(str, figures), "yes" * found.uses_tensor_cores])
     print(f"### sm_{architecture}, {precision}\n\n{report.markdown(header, cells)}\n", flush=True)
 
 

@@ -54,18 +54,6 @@ def of_call(
     return [_read(name, binary) for binary in binaries.values()]
 
 
-def is_picked_for_memory(architecture: int, precision: str, name: str) -> bool:
-    """Whether "auto" runs this job on Triton, on a card that has no room for it."""
-    launched = []
-    with (
-        posing_as(Card(0, divmod(architecture, 10)), "meta"),
-        absent_driver(architecture, lambda binary, _: launched.append(binary), compiles=False),
-        in_precision(precision) as dtype,
-    ):
-        jobs.prepared(name, 128, dtype, "meta")
-    return bool(launched)
-
-
 def of_job(architecture: int, precision: str, name: str, rows: int = 128) -> list[Resources]:
     return of_call(
         architecture,

@@ -38,15 +38,15 @@ inline float survivors_factor(const Step& step) {
   return 1.f / static_cast<float>(1 - step.number);
 }
 
-// The rows have the numbers `number`, `number + spacing` and so on.
+// The rows have the numbers `number`, `number + step.row_spacing` and so on.
 template <bool kWithFactors>
 __attribute__((noinline)) void drop_by_seed(Area area, Strip y, Strip factors, Strip x,
-                                            const Step& step, Index number, Index spacing) {
+                                            const Step& step, Index number) {
   const auto threshold = static_cast<std::int32_t>(step.number * 0x1p31);
   const Vector factor = splat(survivors_factor(step));
   const std::uint64_t key = step.key;
   for (Index row = 0; row < area.rows; ++row) {
-    RowDraws draws(key, number + row * spacing);
+    RowDraws draws(key, number + row * step.row_spacing);
     area.along<1>(row, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector kept = draws.next() >= threshold ? factor : Vector{};
       part.put(y[row] + at, part.get(x[row] + at) * kept);

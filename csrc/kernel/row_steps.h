@@ -151,7 +151,7 @@ class RowStepsTask {
         return multiply(out, in, slopes);
       case Kind::kSeededDropout:
         return drop_by_seed<kBackward>(area(), out, slopes, in, step,
-                                       row_ * job_.all_groups + group_, job_.all_groups);
+                                       row_ * step.row_spacing + group_ * step.group_spacing);
       case Kind::kRelu:
         return combine(area(), out, in, in,
                        [&](Vector x, Vector) LINSTACK_ALWAYS { return x < 0.f ? Vector{} : x; });

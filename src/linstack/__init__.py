@@ -11,6 +11,7 @@ from ._ensemble.hooks import (
     _feed_every_stack,
     _KeepBuffers,  # noqa: F401
     _load_own_buffers,
+    _load_untied_biases,
 )
 from ._ensemble.loading import load_ensemble
 from ._ensemble.mapped.module import Ensemble
@@ -23,6 +24,7 @@ from ._ensemble.views import member_view
 from ._ensemble.wrapper import BatchEnsemble, batch_ensemble
 from ._interop.accelerate import accelerate
 from ._interop.auto import auto_accelerate
+from ._interop.dropout import _new_fast_dropout
 from ._interop.explain import explain
 from ._interop.subclass import _new_accelerated
 from ._layers.batch_attention import _BatchMultiheadAttention  # noqa: F401
@@ -67,4 +69,4 @@ __all__ = [
 # Pickles can hold any class that is imported here, and these functions.
 _HOOKS = _copy_for_every_stack, _explain_failure, _feed_every_stack, _load_own_buffers
 _CLASSES = [thing for thing in globals().values() if isinstance(thing, type)]
-_publish(__name__, *_CLASSES, *_HOOKS, _new_accelerated)
+_publish(__name__, *_CLASSES, *_HOOKS, _new_accelerated, _new_fast_dropout, _load_untied_biases)

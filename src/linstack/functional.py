@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import checks, rows, subsets
-from ._arguments.casts import promoted, under_autocast
+from ._arguments.casts import promoted, safe_to_keep, under_autocast
 from ._arguments.folds import reduced
 from ._arguments.gates import with_gates
 from ._arguments.indices import IndexLike, maybe_raw_positions, positions
@@ -44,7 +44,8 @@ def stacked_linear(
         reduce: "sum", "mean" or "logsumexp" over dim -2 of the result. That is never stored whole,
             except on an accelerator that has ample room for it.
         gates: A weight for each term of `reduce="sum"`, such as (N, K). They get gradients too.
-        ignore_index: A row whose entry of `stack_subset` is this value gives zeros.
+        ignore_index: A row whose entry of `stack_subset` is this value gives zeros, and takes no
+            part in a reduction.
 
     Returns:
         (..., S, O), or the broadcast shape followed by O. With `reduce`, less its dim -2.
@@ -68,6 +69,8 @@ def stacked_linear(
         return with_gates(
             stacked_linear, given, output_subset, stack_subset, reduce, gates, ignore_index
         )
+    if (is_autocast := any_autocast_enabled()) and mode == "eager":
+        given = given._replace(x=(x := safe_to_keep(x)))
     routes, option = None, reduce if _dtype is None else (reduce, _dtype)
     if type(stack_subset) is Tensor:
         if mode == "eager" and 0 in stack_subset.stride():
@@ -89,7 +92,7 @@ def stacked_linear(
     if is_new:
         has_rows = mode == "eager" and (index is None or index.numel() > 0)
         memo.is_on_the_cpu_kernel = has_rows and is_sure_of_the_cpu_kernel(mode, x, weight, bias)
-    is_on_the_kernel, is_autocast = memo.is_on_the_cpu_kernel, any_autocast_enabled()
+    is_on_the_kernel = memo.is_on_the_cpu_kernel
     if stack_subset is not None and not is_on_the_kernel:
         fold = None if reduce is None else functools.partial(stacked_linear, reduce=reduce)
         if (y := subsets.result_of_stacks(x, weight, bias, stack_subset, fold, mode)) is not None:
@@ -161,6 +164,9 @@ def batch_linear(
     if member_dim not in (0, -2):
         checks.check_member_dim(member_dim)
     mode, given = mode_of(x, weight, r, s, bias), Operands(x, weight, r, s, bias)
+    # With `_dtype` this stands in for another package's layer, which keeps x itself.
+    if (is_autocast := any_autocast_enabled()) and mode == "eager" and _dtype is None:
+        given = given._replace(x=(x := safe_to_keep(x)))
     memo = memo_of(given, mode, member_dim if _dtype is None else (member_dim, _dtype), member)
     if memo.direct_spec is not None:
         return run(memo.direct_spec, given, mode, memo)
@@ -174,7 +180,6 @@ def batch_linear(
         if picked is not None:
             return batch_linear(x, weight, *picked)
     is_on_the_kernel, mixed = memo.is_on_the_cpu_kernel, None
-    is_autocast = any_autocast_enabled()
     if x.dtype != weight.dtype and not (is_on_the_kernel and is_autocast and autocast_dtype(x)):
         x = promoted(x, weight.dtype)
     if is_autocast:

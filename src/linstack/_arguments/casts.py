@@ -21,6 +21,15 @@ def autocast(operand: _Operand) -> _Operand:
     return operand if operand is None or dtype is None else operand.to(dtype)  # type: ignore[return-value]
 
 
+def safe_to_keep(x: Tensor) -> Tensor:
+    """Under autocast, torch's layers keep a cast copy of x, which allows `x += layer(x)`.
+
+    The CPU kernel would keep x itself, so it gets a copy too.
+    """
+    is_cast = type(x) is Tensor and x.is_cpu and x.dtype is torch.float32 and autocast_dtype(x)
+    return x.clone() if is_cast and torch.is_grad_enabled() else x
+
+
 def under_autocast(
     operands: Operands, is_on_the_cpu_kernel: bool, result: torch.dtype | None
 ) -> tuple[Operands, Mixed | None]:

@@ -1,5 +1,7 @@
 """A stacked layer whose terms are reduced: from its operands to a `Spec`, and on to the result."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -7,7 +9,7 @@ from torch.nn import functional as F
 from .._core.memos import Memo
 from .._core.run import run
 from .._op.spec import Epilogue, Fold, Mixed, Operands
-from .._torch.calls import Mode, surely, unviewed
+from .._torch.calls import Mode, surely, unviewed, without_autocast
 from . import checks, rows
 from .routes import Routes
 
@@ -41,16 +43,13 @@ def reduced(
         x = x if mode == "eager" and x.shape[-2] == terms else x.expand(*x.shape[:-2], terms, -1)
 
     shared_bias, epilogue = None, Epilogue(fold=reduce)
+    precision: AbstractContextManager[object] = nullcontext()
     if folds_first:
         # The stacks share the weight or the input. We reduce the other, and multiply only once.
-        # The dtype is explicit because autocast on a GPU would widen a sum to float32.
-        fold = Tensor.sum if reduce == "sum" else Tensor.mean
-        x = fold(x, -2, True, dtype=x.dtype) if weight.dim() == 2 else x
-        weight = weight if weight.dim() == 2 else fold(weight, 0, dtype=weight.dtype)
-        if bias is not None and bias.dim() == 1:
-            bias = (bias * terms if reduce == "sum" else bias).unsqueeze(0)
-        elif bias is not None:
-            bias = fold(bias, 0, True, dtype=bias.dtype)
+        # In float16, a sum can pass 65,504 where the result does not.
+        wide = torch.float32 if reduce == "sum" and x.dtype is torch.float16 else None
+        x, weight, bias = _folded_first(x, weight, bias, reduce, terms, wide)
+        precision = without_autocast(x.device) if wide else precision
         batch = rows.in_blocks(x, 1)
     else:
         if bias is not None and bias.dim() == 1:
@@ -64,7 +63,8 @@ def reduced(
             batch = rows.by_index(x, stacks, index, mode, epilogue)
             batch = batch if routes is None else routes.applied_to(batch, mode)
     spec = batch.spec._replace(mixed=mixed) if mixed else batch.spec
-    y = run(spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode, memo)
+    with precision:
+        y = run(spec, Operands(batch.x, weight, bias=bias, routing=batch.routing), mode, memo)
     keeps_result = not is_linear and (memo.plan.keeps_result if memo.plan else mode == "compiled")
     if shared_bias is not None:
         y = y + shared_bias
@@ -73,3 +73,29 @@ def reduced(
     if y.dtype != dtype:
         y = y.to(dtype)
     return y if x.dim() == 3 else unviewed(y.view(*x.shape[:-2], weight.shape[-2]))
+
+
+def _folded_first(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    reduce: Fold,
+    terms: int,
+    wide: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The operands of one product that gives the sum or the mean, all `wide` if that is given."""
+
+    def fold(tensor: Tensor, dim: int) -> Tensor:
+        # The dtype is explicit because autocast on a GPU would widen a sum to float32.
+        return getattr(tensor, reduce)(dim, keepdim=True, dtype=wide or tensor.dtype)
+
+    def kept(tensor: Tensor) -> Tensor:
+        return tensor.to(wide) if wide else tensor
+
+    if weight.dim() == 2:
+        x, weight = fold(x, -2), kept(weight)
+    else:
+        x, weight = kept(x), fold(weight, 0).squeeze(0)
+    if bias is not None and bias.dim() == 1:
+        return x, weight, (kept(bias) * terms if reduce == "sum" else bias).unsqueeze(0)
+    return x, weight, None if bias is None else fold(bias, 0)

@@ -1,5 +1,6 @@
 """Gates and ignored rows, made of plain calls of the stacked layer. So any backend has them."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from .._op import reference
 from .._op.spec import Operands
-from .._torch.calls import mode_of, surely
+from .._torch.calls import autocast_dtype, mode_of, surely
 from . import checks, rows, subsets
 from .indices import IndexLike
 from .routes import Routes, routes_for
@@ -55,19 +56,23 @@ def along_routes(
     reduce: str | None = None,
     gates: Tensor | None = None,
 ) -> Tensor:
-    """The layer, with zeros for the rows that the routes ignore. Its arguments are valid."""
+    """The layer, for valid arguments. An ignored row gives zeros, and is no term of a reduction."""
     ignored = None if routes is None else routes.ignored
     if reduce == "logsumexp" and ignored is not None:
         terms = along_routes(linear, x, weight, bias, routes)
-        return reference.logsumexp(terms).to(terms.dtype)
+        return reference.logsumexp(terms.masked_fill(ignored[..., None], -math.inf)).to(terms.dtype)
+    if reduce == "mean" and ignored is not None:
+        kept = rows.broadcast(x, ~ignored)[1]
+        counts = kept.sum(-1, keepdim=True)
+        shares = kept.to(torch.promote_types(x.dtype, torch.float32)) / counts.clamp(min=1)
+        y = along_routes(linear, x, weight, bias, routes, "sum", shares)
+        return y.masked_fill(counts == 0, math.nan)
     if routes is not None and ignored is not None and not routes.skips:
         # An ignored row runs on stack 0. Even a NaN in it must not reach that stack's gradient.
         x = torch.where(ignored.unsqueeze(-1), 0, x)
         if reduce is None:
             return linear(x, weight, bias, stack_subset=routes).masked_fill(ignored[..., None], 0)
-        if gates is None:
-            y = _gated_sum(linear, x, weight, bias, routes, (~ignored).unsqueeze(-1).to(x.dtype))
-            return y / x.shape[-2] if reduce == "mean" else y
+        gates = ~ignored if gates is None else gates
     if gates is None:
         return linear(x, weight, bias, stack_subset=routes, reduce=reduce)
     gates = gates.to(x.dtype)
@@ -85,7 +90,8 @@ def _gated_sum(
 ) -> Tensor:
     """The gates are (..., 1). They scale the input, so that the kernel's own sum can follow."""
     outputs, inputs = weight.shape[-2:]
-    if surely(4 * outputs <= inputs):  # The terms are then far smaller than a copy of the input.
+    # Few outputs are far smaller than a copy of the input. In float16 that copy could overflow.
+    if surely(4 * outputs <= inputs) or (autocast_dtype(x) or x.dtype) is torch.float16:
         terms = linear(x, weight, bias, stack_subset=routes)
         return (terms * gates.to(terms.dtype)).sum(-2, dtype=terms.dtype)
     if routes is not None:

@@ -30,6 +30,8 @@ def card_of(device: torch.device) -> Card | None:
 def described(device: torch.device) -> Card | None:
     if device.type == "cpu":
         return None
+    if device.type == "mps":
+        return Card(torch.mps.recommended_max_memory())
     if device.type not in ("cuda", "xpu"):
         return Card(_ASSUMED_MEMORY)
     found = torch.get_device_module(device).get_device_properties(device)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._op.chain import DROPOUTS, PRODUCTS, Chain, Tensors, outputs_of, plain
-from .._torch.calls import bare_apply, is_lazy_zero, mode_of
+from .._op.masks import draw_seed
+from .._torch.calls import bare_apply, is_lazy_zero, mode_of, without_autocast
 from .results import Form
 
 Results = tuple[Tensor | None, ...]
@@ -44,27 +45,32 @@ class ChainPlan:
         self._gradient_forms = [form_of(shape, by_group=False) for shape in shapes]
         self._gradient_dtypes = [x.dtype, *(t if t is None else t.dtype for t in tensors)]
         self._dtype = chain.autocast_result or x.dtype
+        self.shifts = [at for at, step in enumerate(chain.steps) if step.kind == "shift"]
 
     def with_noise(self, x: Tensor, tensors: Tensors) -> Tensors:
         """`tensors`, with a mask or a seed for each dropout from torch's generator."""
-        tensors, seed = list(tensors), None
+        tensors = list(tensors)
         for position, step in enumerate(self.chain.steps):
             if step.kind == "masked dropout":
                 mask = x.new_empty_strided(*self._mask_forms[position], dtype=torch.uint8)
                 tensors[position] = self.chain.grouped(mask.bernoulli_(1 - step.number))
             elif step.kind == "seeded dropout":
-                if seed is None:
-                    seed = torch.randint((1 << 63) - 1, (1,), device=x.device)
-                tensors[position] = seed
+                tensors[position] = draw_seed(x.device)
         return tuple(tensors)
 
     def empty_result(self, x: Tensor) -> Tensor:
         return x.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
 
-    def torch_keeps_input(self, tensors: Tensors) -> bool:
-        """Whether the separate layers surely keep x for their backward pass too."""
-        first = tensors[0]
-        return self.chain.steps[0].kind == "norm" if first is None else first.requires_grad
+    def torch_keeps_input(self, x: Tensor, tensors: Tensors) -> bool:
+        """Whether the separate layers surely keep x itself for their backward pass too."""
+        step, first = self.chain.steps[0], tensors[0]
+        if first is None:
+            return step.kind == "norm"
+        # `nn.Linear` keeps a copy where it has to cast or flatten its input.
+        is_autocast = self.chain.autocast_result is not None
+        is_cast = is_autocast and x.dtype is torch.float32 and not step.promotes
+        is_flattened = step.members is None and x.dim() > 2 and not x.is_contiguous()
+        return first.requires_grad and not (is_cast or is_flattened)
 
     def empty_gradients(self, x: Tensor, needed: tuple[bool, ...]) -> Results:
         """Where the groups share x, each of them gets its own gradient of it."""
@@ -108,8 +114,14 @@ class _Chained(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: ChainPlan, x: Tensor, *tensors: Tensor | None) -> Tensor:
         y, kept = plan.forward(x, tensors, ctx.needs_input_grad[1:])
-        ctx.save_for_backward(x, *tensors, kept)
-        ctx.plan = plan
+        # The backward pass adds the biases again. Torch's layers do not need them there, so users
+        # may change them in between, and we save copies.
+        saved: list[Any] = list(tensors)
+        for at in plan.shifts:
+            # No gradient depends on the last step's values, so that one need not be copied.
+            saved[at] = saved[at].clone() if at + 1 < len(saved) else saved[at].data
+        ctx.save_for_backward(x, *saved, kept)
+        ctx.plan, ctx.biases = plan, [tensors[at] for at in plan.shifts]
         return y
 
     @staticmethod
@@ -122,7 +134,17 @@ class _Chained(torch.autograd.Function):
         if is_readable and not torch.is_grad_enabled():
             # Autograd sums the gradient of an x that the groups share.
             return None, *plan.backward(x, tensors, kept, dy, needed)
+        tensors = list(tensors)
+        for at, bias in zip(plan.shifts, ctx.biases, strict=True):
+            tensors[at] = _with_history_of(bias, tensors[at])
         return None, *replayed(plan.chain, (x, *tensors), dy, needed)
+
+
+@torch.enable_grad()
+def _with_history_of(tensor: Tensor, values: Tensor) -> Tensor:
+    copy = tensor.clone()
+    copy.detach().copy_(values)
+    return copy
 
 
 # It takes a plan, x and then each step's tensor.
@@ -132,10 +154,11 @@ run_with_autograd = bare_apply(_Chained)
 def replayed(chain: Chain, inputs: Tensors, dy: Tensor, needed: Sequence[bool]) -> Results:
     """Repeat the chain in plain torch, with the same masks, and let autograd differentiate that."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), without_autocast(dy.device):
         # Views keep apart inputs that are one tensor, or that were computed from each other.
         views: list[Any] = [t if t is None else t.view_as(t) for t in inputs]
+        # A parameter may have been frozen since the forward pass.
+        wanted = [view.requires_grad_() for view, need in zip(views, needed, strict=True) if need]
         y = plain(chain, views[0], views[1:])
-    wanted = [view for view, need in zip(views, needed, strict=True) if need]
-    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+        found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
     return tuple(next(found) if need else None for need in needed)

@@ -78,7 +78,8 @@ def runs_on() -> str:
 
 DTYPES = torch.float32, torch.bfloat16
 # With AMX, or with Arm's bfloat16 instructions, torch multiplies bfloat16 several times faster.
-TORCH_HAS_A_MATRIX_UNIT = any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "bf16")))
+_CAPABILITIES: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+TORCH_HAS_A_MATRIX_UNIT = any(map(_CAPABILITIES.get, ("amx_bf16", "bf16")))
 
 
 def takes(dtype: torch.dtype, device: torch.device) -> bool:

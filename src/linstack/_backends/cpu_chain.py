@@ -5,11 +5,11 @@ The extension has two functions for chains. All their sequences are tuples.
     chain_forward(codes, x, tensors, keeps, kept, y)
     chain_backward(codes, x, tensors, keeps, kept, dy, dx, gradients)
 
-`codes` has the number of each step's kind, and the step's own number. That of a product is 1
-if its factors may be rounded to bfloat16. x, y, dy and dx are
-(rows, groups, C), or (rows, C) for one group. The backward pass repeats the steps between the
-products, so it needs only the products' results. `keeps` has a flag for each product, and `kept` is
-the memory for those flagged. Whatever is None is left out.
+`codes` has the number of each step's kind, the step's own number, and whether the groups are blocks
+of the user's rows. A product's number is 1 if its factors may be rounded to bfloat16. x, y, dy and
+dx are (rows, groups, C), or (rows, C) for one group. The backward pass repeats the steps between
+the products, so it needs only the products' results. `keeps` has a flag for each product, and
+`kept` is the memory for those flagged. Whatever is None is left out.
 """
 
 import itertools
@@ -44,8 +44,9 @@ class CpuChainPlan(ChainPlan):
     def __init__(self, chain: Chain, x: Tensor, tensors: Tensors) -> None:
         super().__init__(chain, x, tensors)
         may_round = float(chain.autocast_result is not None or x.dtype == torch.bfloat16)
+        in_blocks = chain.member_dim == 0
         self._codes = tuple(
-            (_CODES[step.kind], may_round if step.kind in PRODUCTS else step.number)
+            (_CODES[step.kind], may_round if step.kind in PRODUCTS else step.number, in_blocks)
             for step in chain.steps
         )
         self._products: list[_Product] = []

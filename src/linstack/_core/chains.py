@@ -5,11 +5,12 @@ from torch import Tensor
 
 from .._backends import cpu
 from .._backends.chain_plan import run_with_autograd
-from .._backends.cpu_chain import CpuChainPlan
+from .._backends.cpu_chain import WIDEST_ROW, CpuChainPlan
 from .._backends.gpu import backend as gpu
 from .._backends.gpu import health
-from .._op.chain import PRODUCTS, Layer, Tensors
-from .._torch.calls import any_autocast_enabled, autocast_dtype, mode_of, surely
+from .._op.chain import PRODUCTS, Layer, Step, Tensors
+from .._op.masks import draw_seed, kept_by_seed
+from .._torch.calls import any_autocast_enabled, autocast_dtype, is_transformed, mode_of, surely
 from . import compiled_chain
 from .fusing import Fit, Memo, fit, memo_under
 from .journal import journal, note
@@ -65,13 +66,27 @@ def run_first(layers: tuple[Layer, ...], x: Tensor, tensors: Tensors) -> tuple[i
             tensors = plan.with_noise(x, tensors)
         if not torch.is_grad_enabled():
             return memo.length, plan.infer(x, tensors)
-        if not plan.torch_keeps_input(tensors):
+        if not plan.torch_keeps_input(x, tensors):
             # The separate layers would allow `x += layers(x)`, so the backward pass needs a copy.
-            x = x.clone() if any(t is not None and t.requires_grad for t in (x, *tensors)) else x
+            is_kept = any(t is not None and t.requires_grad for t in (x, *tensors))
+            x = x.clone(memory_format=torch.contiguous_format) if is_kept else x
         return memo.length, run_with_autograd(plan, x, *tensors)
     except health.LaunchError as error:
         health.give_up(error, is_forced=name == "triton")
         return len(layers), None
+
+
+def dropout_factors(x: Tensor, p: float) -> Tensor | None:
+    """What a seeded dropout multiplies x by in any chain, or None if no chain could take it."""
+    if is_transformed() or obstacle(x) or not x.dim():
+        return None
+    if not (surely(x.numel() > 0) and surely(x.shape[-1] <= WIDEST_ROW)):
+        return None
+    ones = x.new_ones(x.shape)
+    factors = run_first(((Step("seeded dropout", p),),), ones, (None,))[1]
+    if factors is None:  # A mode of torch's watches the call.
+        return ones * kept_by_seed(draw_seed(x.device), x.shape, p) / (1 - p)
+    return factors
 
 
 def _after_casting(

@@ -68,7 +68,7 @@ def run(backend: str, spec: Spec, operands: Operands) -> Tensor:
 def _lowered(backend: str, whole: Spec, operands: Operands) -> Tensor:
     x, weight = operands.x, operands.weight
     if form := form_by_hand(backend, whole, signature_of(operands), is_compiled=True):
-        return form.run(whole, operands)
+        return form(whole, operands)
     spec = composed.part_for_the_kernel(whole, weight.shape)
     if (
         spec.epilogue.fold

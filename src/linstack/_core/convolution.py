@@ -12,12 +12,12 @@ from torch import Tensor
 from .._op.plan import Plan, run_with_autograd
 from .._op.spec import Gradients, Operands
 from .._torch.calls import unviewed
-from .shortage import LEAST_BYTES
 
 # A member gets a weight and a call of its own only if its input and output have this many elements,
 # and this many for each element of the weight.
 _LEAST_BLOCK_CPU, _LEAST_BLOCK_ACCELERATOR = 1 << 19, 1 << 23
 _ELEMENTS_A_WEIGHT = 32
+_MOST_KEPT_BYTES = 1 << 27
 
 
 class Geometry(NamedTuple):
@@ -56,7 +56,8 @@ def rank_one_convolution(operands: Operands, geometry: Geometry) -> Tensor:
         parts = zip(x.chunk(len(r)), factors, biases, strict=True)
         results = [torch.convolution(block, weight * f, b, *geometry) for block, f, b in parts]
         return results[0] if len(results) == 1 else torch.cat(results)
-    if not x.is_cpu and x.nbytes <= LEAST_BYTES:  # Keeping x * r then beats launching it again.
+    # For a small input on a GPU, keeping x * r beats launching it again.
+    if not x.is_cpu and x.nbytes <= _MOST_KEPT_BYTES:
         z = torch.convolution(_in_blocks(x, r), weight, None, *geometry)
         return unviewed(_in_blocks(z, s, bias))
     if torch.is_grad_enabled():

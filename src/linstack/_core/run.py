@@ -9,10 +9,11 @@ from .._op import reference
 from .._op.plan import run_with_autograd
 from .._op.spec import Operands, Spec, signature_of
 from .._torch.calls import Mode, is_watched, unviewed
+from .._torch.names import NO_KERNELS
 from . import compiled
 from .journal import journal, note
 from .memos import Memo
-from .selection import UNKNOWN_TORCH, WATCHED, forced, plan_for, say_why_not, why_not_faster
+from .selection import WATCHED, forced, plan_for, say_why_not, why_not_faster
 
 
 def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
@@ -32,6 +33,9 @@ def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
     if plan.in_torch is not None:
         y = unviewed(plan.in_torch(plan.spec, operands))
     elif torch.is_grad_enabled():
+        if plan.keeps_operands and operands.bias is not None:
+            # Torch's layers do not keep their bias, so users may change it before `backward`.
+            operands = operands._replace(bias=operands.bias.clone())
         y = run_with_autograd(plan, *operands)
     else:
         y = plan.forward(operands)
@@ -39,12 +43,12 @@ def run(spec: Spec, operands: Operands, mode: Mode, memo: Memo) -> Tensor:
 
 
 def _run_without_a_plan(name: str, spec: Spec, operands: Operands, mode: Mode) -> Tensor:
-    note("reference", None if name == "reference" else UNKNOWN_TORCH or WATCHED)
+    note("reference", None if name == "reference" else NO_KERNELS or WATCHED)
     if name != "reference":
         # The passes of a compiled call leave out the conjugates that complex numbers need.
         if mode == "compiled" and not operands.x.is_complex():
             return compiled.run(name, spec, operands)
-        if UNKNOWN_TORCH and not is_watched():
-            say_why_not(UNKNOWN_TORCH)
+        if NO_KERNELS and not is_watched():
+            say_why_not(NO_KERNELS)
             return reference.finish(spec, product(spec, operands))
     return reference.finish(spec, reference.product(spec, operands))

@@ -11,17 +11,16 @@ from torch import Tensor
 from .._backends import composed, cpu
 from .._backends.aten import backend as aten
 from .._backends.aten import by_hand
+from .._backends.aten.product import Product
 from .._backends.cards import card_of
 from .._backends.gpu import backend as gpu
 from .._backends.gpu import wins
 from .._backends.kernel_plan import KernelPlan
 from .._op import caches
-from .._op.plan import run_with_autograd
-from .._op.spec import Operands, Signature, Spec
+from .._op.spec import Signature, Spec
 from .._torch.calls import Mode
-from .._torch.names import MISSING
+from .._torch.names import NO_KERNELS
 from .._torch.notices import say_once
-from . import shortage
 
 
 class Backend(Protocol):
@@ -43,7 +42,6 @@ class Backend(Protocol):
 # The reference needs no plan.
 _BACKENDS: Mapping[str, Backend] = {"cpu": cpu, "triton": gpu, "aten": aten}
 _NAMES = ("auto", "reference", "aten", "cpu", "triton")
-UNKNOWN_TORCH = f"torch {torch.__version__} has no {MISSING}" if MISSING else None
 WATCHED = (
     "an exporter, a tracer, a transform or a mode of torch's watches the call, or a tensor is of a "
     "subclass"
@@ -96,7 +94,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def _absence(name: str) -> str | None:
-    return (UNKNOWN_TORCH or _BACKENDS[name].absence()) if name in ("cpu", "triton") else None
+    return (NO_KERNELS or _BACKENDS[name].absence()) if name in ("cpu", "triton") else None
 
 
 @caches.bounded
@@ -107,26 +105,18 @@ def plan_for(name: str, spec: Spec, signature: Signature, whole: bool = False) -
     """
     if whole:
         return _on_a_kernel(name, spec, signature)
-    part = composed.part_for_the_kernel(spec, signature.weight_shape)
     form = form_by_hand(name, spec, signature)
     if form is None:
+        part = composed.part_for_the_kernel(spec, signature.weight_shape)
         return _on_a_kernel(name, part, signature)
-
-    def lean(spec: Spec, operands: Operands) -> Tensor:
-        plan = plan_for(name, part, signature, whole=True)
-        y = plan.in_torch(part, operands) if plan.in_torch else run_with_autograd(plan, *operands)
-        return composed.finished(spec, part, y).to(signature.dtype, copy=plan.keeps_result)
-
     plan = aten.plan(spec, signature, is_forced=True)
-    plan.in_torch, plan.keeps_result = form.run, False
-    if form.spare_bytes > shortage.LEAST_BYTES:
-        plan.in_torch = shortage.WhileMemoryLasts(plan, form.run, lean)
+    plan.in_torch, plan.keeps_result = form, False
     return plan
 
 
 def form_by_hand(
     name: str, spec: Spec, signature: Signature, is_compiled: bool = False
-) -> by_hand.Form | None:
+) -> Product | None:
     """On an accelerator a call runs as a user would write it, unless there is a reason not to."""
     card = card_of(signature.device)
     if card is None or name not in ("auto", "aten"):
@@ -166,7 +156,7 @@ def _on_a_kernel(name: str, spec: Spec, signature: Signature) -> KernelPlan:
     faster: Backend = aten
     if card_of(signature.device) is None:
         faster = cpu if cpu.pays(spec, signature) else aten
-    elif wins.is_worth_trying(spec, signature):
+    elif wins.was_faster(spec, signature):
         faster = gpu
     if reason := faster.refusal(spec, signature):
         say_why_not(reason)

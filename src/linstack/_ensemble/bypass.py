@@ -80,6 +80,16 @@ def uses_of_weights(cls: type) -> set[str | None]:
     }
 
 
+def may_read(cls: type, path: tuple[str, ...]) -> bool:
+    """Whether `forward` follows this path from `self`, or its last name from a variable."""
+    return any(
+        chain.names[: len(path)] == path if chain.starts_at_self else path[-1] in chain.names
+        for method in methods_of_forward(cls)
+        for code in code_within(method.__code__)
+        for chain in _chains(method, code)
+    )
+
+
 def _chains(method: types.FunctionType, code: types.CodeType | None = None) -> Iterator[_Chain]:
     steps = dis.get_instructions(code or method.__code__)
     runs = itertools.groupby(

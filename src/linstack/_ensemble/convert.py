@@ -10,31 +10,43 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments.checks import check_count, check_module, label
+from .._layers.auto_init import FOR_A_TIED_HEAD, automatic_init
 from .._layers.batch_attention import _BatchMultiheadAttention
 from .._layers.rank_one import Child, RankOneLayer
 from .._layers.scale_init import check_init
 from . import references
 from .axis import outer_modules
-from .convert_notices import warn_if_pretrained, warn_of_missed_weight, warn_of_old_references
-from .convert_places import Filter, Modules, Places, choice_of, kind_of, places_in
+from .convert_notices import warn_of_missed_weight, warn_of_old_references
+from .convert_places import (
+    Filter,
+    Modules,
+    Places,
+    choice_of,
+    kind_of,
+    places_in,
+    unread_biases,
+)
 from .copies import Model
 from .foreign import foreign_layers
+from .hooks import _load_untied_biases
+from .pretrained import block_plain_loading, is_a_pretrained_model
 from .shards import check_not_sharded
 
 # `convert` changes a few settings of other packages' modules. This attribute of such a module has
 # their old values, which `unstack` puts back.
 OLD_SETTINGS = "_linstack_old_settings"
+Inits = dict[nn.Module, str | float]  # The layers to convert, each with its `init`.
 
 
 def convert(
     model: Model,
     num_estimators: int,
     *,
-    init: str | float = "normal",
+    init: str | float = "auto",
     keep_weights: bool = True,
     include: Filter = None,
     exclude: Filter = None,
-    all_layers: bool = False,
+    all_layers: bool = True,
 ) -> Model:
     """Replace the layers inside `model` by rank-1 ensembles, in place, and return it.
 
@@ -43,14 +55,13 @@ def convert(
     change: its members share out the rows of an (N, ...) input in blocks.
 
     Args:
-        init: As in `BatchLinear`. Only "ones" keeps the model's function. For a pretrained model,
-            pass a small number such as 0.1.
+        init: As in `BatchLinear`. "auto" is "normal" for a fresh model. A trained one gets so
+            little noise that it keeps what it learned: 0.1 up to four layers, and less for more.
         keep_weights: False draws new weights.
         include, exclude: fnmatch patterns on the names of modules, or classes. A match covers all
-            that is inside it. By default every `nn.Linear` and `nn.Conv2d` is included; `include`
-            also reaches `nn.Conv1d` and `nn.ConvTranspose2d`.
-        all_layers: Include those two by default, and also reach transformers' `Conv1D` and the four
-            projections of `nn.MultiheadAttention`.
+            that is inside it.
+        all_layers: False leaves out `nn.MultiheadAttention` and transformers' `Conv1D`, and unless
+            `include` names them, `nn.Conv1d` and `nn.ConvTranspose2d`.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 2))
@@ -58,14 +69,15 @@ def convert(
         ['BatchLinear', 'Linear']
     """
     modules = modules_to_convert(model)
-    members, init = check_count("num_estimators", num_estimators, 1), check_init(init)
+    members = check_count("num_estimators", num_estimators, 1)
+    init = check_init(init, has_a_source=True)
     check_members_agree(model, members)
     choice = choice_of(modules, include, exclude, all_layers)
     places, skipped = places_in(modules, choice)
     if not places:
         reasons = f": it cannot convert {', '.join(skipped)}" if skipped else ""
         unreached = (m for name, m in modules.items() if kind_of(m) and not choice.reaches(m))
-        cure = ". Try all_layers=True" if next(unreached, None) is not None else ""
+        cure = ". Leave all_layers at True" if next(unreached, None) is not None else ""
         raise ValueError(f"found no layer to convert in {type(model).__name__}{reasons}{cure}")
     if skipped:
         warnings.warn(
@@ -79,12 +91,23 @@ def convert(
         )
     else:
         warn_of_missed_weight(modules, choice, places)
-    if init == "normal" and keep_weights:
-        warn_if_pretrained(model)
+    inits = _inits_for(model, places, init, keep_weights)
     # A warning may be set to raise, and then nothing must have changed.
-    with converted(model, places, members, init, keep_weights) as layers:
+    with converted(model, inits, members, keep_weights) as layers:
         warn_of_old_references(model, layers, places)
     return model
+
+
+def _inits_for(model: nn.Module, places: Places, init: str | float, keep_weights: bool) -> Inits:
+    if init != "auto":
+        return dict.fromkeys(places, init)
+    init = automatic_init(places if keep_weights else (), model)
+    inits: Inits = dict.fromkeys(places, init)
+    if init == "normal":
+        return inits
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    heads = [layer for layer in places if not tables.isdisjoint(layer.parameters())]
+    return inits | dict.fromkeys(heads, FOR_A_TIED_HEAD)
 
 
 def modules_to_convert(model: nn.Module) -> Modules:
@@ -100,11 +123,11 @@ def modules_to_convert(model: nn.Module) -> Modules:
 
 @contextlib.contextmanager
 def converted(
-    model: nn.Module, places: Places, members: int, init: str | float, keep_weights: bool
+    model: nn.Module, inits: Inits, members: int, keep_weights: bool
 ) -> Iterator[dict[nn.Module, nn.Module]]:
     """Replace the layers for good, unless the block raises. It gets each with its replacement."""
     layers: dict[Any, Any] = {}
-    for source in places:
+    for source, init in inits.items():
         if kind := kind_of(source):
             layers[source] = kind.build(source, members, init, keep_weights)
 
@@ -127,10 +150,16 @@ def converted(
             layer.bias = biases.setdefault(source.bias, layer.bias)
         layer.train(source.training)
 
-    holders = references.inside(model)
+    holders, unread = references.inside(model), unread_biases(model, inits)
     with references.replace(holders, {id(old): new for old, new in layers.items()}) as undo:
+        for parent, name in unread:
+            undo.callback(setattr, parent, name, old := getattr(parent, name))
+            setattr(parent, name, biases[old])
         yield layers
         undo.pop_all()
+    for parent in dict.fromkeys(parent for parent, _ in unread):
+        parent.register_load_state_dict_pre_hook(_load_untied_biases)
+    block_plain_loading(model)
     with torch.no_grad():
         for weight, values in redrawn.items():
             weight.copy_(values)
@@ -146,8 +175,7 @@ def _settings_for(module: nn.Module) -> dict[str, object]:
         has_new_attention = any(isinstance(m, _BatchMultiheadAttention) for m in module.modules())
         return {"use_nested_tensor": False} if has_new_attention else {}
     # transformers would save under the names of an old checkpoint, unknown to `load_ensemble`.
-    is_of_transformers = any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
-    return {"_weight_conversions": []} if is_of_transformers else {}
+    return {"_weight_conversions": []} if is_a_pretrained_model(module) else {}
 
 
 def check_members_agree(model: nn.Module, members: int) -> None:

@@ -21,6 +21,8 @@ def warn_of_missed_weight(modules: Modules, choice: Choice, places: Places) -> N
     """Of the matrices that get no members, among those that the user did not leave out."""
     owners: dict[Tensor, list[tuple[str, nn.Module]]] = collections.defaultdict(list)
     for path, module in modules.items():
+        if kind_of(module) and not choice.reaches(module):
+            continue
         for name, parameter in module.named_parameters(recurse=False):
             if _is_a_matrix(module, name, parameter):
                 owners[parameter].append((path, module))
@@ -34,15 +36,10 @@ def warn_of_missed_weight(modules: Modules, choice: Choice, places: Places) -> N
     if missed.total() <= _MUCH * total:
         return
     kinds = dict.fromkeys(type(module).__name__ for module, _ in missed.most_common())
-    if any(kind_of(module) and not choice.reaches(module) for module in missed):
-        cure = "Pass all_layers=True to convert"
-    else:
-        cure = (
-            "linstack.Ensemble gives members to any layer. If this is meant, name them in exclude"
-        )
     warnings.warn(
         f"{missed.total() / total:.0%} of the weight of {type(modules['']).__name__}, embeddings "
-        f"aside, gets no members and stays shared. It lies in {', '.join([*kinds][:3])}. {cure}",
+        f"aside, gets no members and stays shared. It lies in {', '.join([*kinds][:3])}. "
+        "linstack.Ensemble gives members to any layer. If this is meant, name them in exclude",
         stacklevel=3,
     )
 
@@ -55,26 +52,6 @@ def _is_a_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
     is_of_a_layer = kind_of(module) or type(module).__module__.startswith("torch.")
     is_a_table = "embed" in name or (not is_of_a_layer and parameter.numel() <= _LARGEST_TOKEN)
     return parameter.dim() > 1 and not is_a_table
-
-
-def warn_if_pretrained(model: nn.Module) -> None:
-    """For the default `init`, which multiplies each weight by noise as large as itself."""
-    if any(map(_looks_trained, model.modules())):
-        warnings.warn(
-            f'{type(model).__name__} looks pretrained, and init="normal" multiplies its weights by '
-            "so much noise that it forgets what it has learned. Pass init=0.1, or init=0.5 if you "
-            "do want that much",
-            stacklevel=3,
-        )
-
-
-def _looks_trained(module: Any) -> bool:
-    """transformers notes where it loaded a model from, and a fresh norm has constant parameters."""
-    if vars(module).get("name_or_path"):
-        return True
-    is_norm = "Norm" in type(module).__name__ and not isinstance(module, HasMembers)
-    vectors = [p for p in module.parameters(recurse=False) if is_norm and type(p) is nn.Parameter]
-    return bool(vectors) and all(p.numel() and not p.is_meta and p.min() < p.max() for p in vectors)
 
 
 def warn_of_old_references(

@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,7 @@ from .._layers.batch_linear import BatchLinear
 from .._layers.rank_one import Child, RankOneLayer
 from .._layers.transposed_linear import _TransposedBatchLinear, is_transposed_linear
 from .._torch.modules import call_changers
-from .bypass import bypassed_children
+from .bypass import bypassed_children, may_read
 from .mapped.module import Ensemble
 
 Filter: TypeAlias = str | type | Iterable[str | type] | None
@@ -99,8 +99,8 @@ def _matching(modules: Modules, argument: str, filters: Filter, useful: set[str]
             first = label(min(found), modules[min(found)])
             warnings.warn(
                 f"{wanted!r} in include has no effect: it matches {first}, and convert gives "
-                "members only to Linear, Conv2d, Conv1d, ConvTranspose2d, and with all_layers=True "
-                "to MultiheadAttention and transformers' Conv1D",
+                "members only to Linear, Conv2d, Conv1d, ConvTranspose2d, and unless all_layers is "
+                "False to MultiheadAttention and transformers' Conv1D",
                 stacklevel=4,
             )
         names |= found
@@ -161,7 +161,26 @@ def _obstacle(modules: Modules, names: list[str], places: Places) -> str | None:
         for outer in lineage(name)[:-1]:
             cls: type = type(modules[outer])
             if name.removeprefix(outer).lstrip(".") in bypassed_children(cls):
-                is_attention = type(parent) is nn.MultiheadAttention
-                cure = ": pass all_layers=True" if is_attention else ""
-                return f"{cls.__name__} reads its weight without calling it{cure}"
+                return f"{cls.__name__} reads its weight without calling it"
     return None
+
+
+def unread_biases(model: nn.Module, layers: Container[nn.Module]) -> list[tuple[nn.Module, str]]:
+    """Each parent that holds a layer's bias only to tie it, as BERT's head does, and the name.
+
+    Left as it is, such a parameter would never get a gradient again.
+    """
+    found = []
+    for path, layer in model.named_modules():
+        if layer not in layers:
+            continue
+        *outers, parent_path, _ = lineage(path)
+        parent = model.get_submodule(parent_path)
+        for name, tensor in parent.named_parameters(recurse=False, remove_duplicate=False):
+            if tensor is not getattr(layer, "bias", None):
+                continue
+            whole = (*parent_path.split("."), name) if parent_path else (name,)
+            classes: list[type] = [type(model.get_submodule(o)) for o in (*outers, parent_path)]
+            if not any(may_read(cls, whole[depth:]) for depth, cls in enumerate(classes)):
+                found.append((parent, name))
+    return found

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._arguments.checks import label
 from .._known.matching import match_of
 from .._layers.members import HasMembers
+from .._torch.modules import children_in_turn
 from .axis import PLAIN_SHAPES, member_counts, only_count, outer_modules
 
 _NAME_OF_A_COUNT = re.compile(
@@ -52,7 +53,9 @@ def _suspected_count(module: nn.Module, count: int | None) -> int | None:
         return None
     numbers = {name: value for name, value in vars(module).items() if type(value) is int}
     stated = [n for name, n in numbers.items() if n > 1 and _NAME_OF_A_COUNT.fullmatch(name)]
-    shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    ours = (child for child in children_in_turn(module) if isinstance(child, HasMembers))
+    tied = {parameter for child in ours for parameter in child.parameters()}
+    shapes = [p.shape for p in module.parameters(recurse=False) if p not in tied]
     if stated and _is_packed(module):
         return stated[0]
     if any("expert" in name and value == count for name, value in numbers.items()):

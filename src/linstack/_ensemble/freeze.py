@@ -11,7 +11,7 @@ from .._arguments.indices import IndexLike
 from . import shards
 from .axis import outer_modules
 from .foreign import count_with_foreign
-from .hooks import _KeepBuffers
+from .hooks import AfterLoading, _KeepBuffers
 from .mapped.module import Ensemble
 from .members import chosen_members
 from .step_hooks import Handle, parameters_of, tensors_with_members
@@ -25,7 +25,7 @@ def freeze(
     optimizer: torch.optim.Optimizer,
     *,
     members: IndexLike = (),
-    shared: bool = False,
+    shared: bool | None = None,
 ) -> Handle:
     """Keep the values of some members bit-identical under `optimizer`, running statistics included.
 
@@ -33,8 +33,8 @@ def freeze(
 
     Args:
         members: Those to freeze.
-        shared: Also freeze all that has no member axis. Only then do the frozen members of a
-            rank-1 ensemble keep their outputs.
+        shared: Whether to freeze all that has no member axis too, such as the weights of a rank-1
+            ensemble. None does so if any member is frozen, whose outputs would otherwise change.
 
     Returns:
         A handle whose `remove()` ends the freeze. It is also a context manager.
@@ -43,19 +43,22 @@ def freeze(
         >>> layer = linstack.BatchLinear(8, 2, num_estimators=3)
         >>> optimizer = torch.optim.AdamW(layer.parameters())
         >>> before = layer.r_group[0].clone()
-        >>> with freeze(layer, optimizer, members=[0, 1], shared=True):
+        >>> with freeze(layer, optimizer, members=[0, 1]):
         ...     layer(torch.randn(6, 8)).sum().backward()
         ...     optimizer.step()
         >>> torch.equal(layer.r_group[0], before)
         True
     """
+    if not (shared is None or isinstance(shared, bool)):
+        raise TypeError(f"expected shared to be True, False or None, got {shared!r}")
     count = count_with_foreign(model)
     chosen = set(chosen_members("members", members, count))
+    holds_shared = bool(chosen) if shared is None else shared
     with_members = tensors_with_members("freeze", model, count, optimizer)
 
     def frozen_rows(tensor: Tensor) -> _Rows | None:
         if tensor not in with_members:
-            return ... if shared else None
+            return ... if holds_shared else None
         return [row for row, member in enumerate(shards.local_members(tensor)) if member in chosen]
 
     guard = _StepGuard({p: rows for p in model.parameters() if (rows := frozen_rows(p))})
@@ -66,11 +69,14 @@ def freeze(
     stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
     ensembles = [m for m in outer_modules(model).values() if isinstance(m, Ensemble)]
     ensemble_of = {module: ensemble for ensemble in ensembles for module in ensemble.modules()}
+    keeps = []
     for module in model.modules():
         buffers = [(n, b) for n, b in module.named_buffers(recurse=False) if id(b) in stored]
         if not (frozen := [(name, rows) for name, b in buffers if (rows := frozen_rows(b))]):
             continue
-        keep = _KeepBuffers(module, frozen)
+        keeps.append(keep := _KeepBuffers(module, frozen))
+        loaded = ensemble_of.get(module, module)
+        handles.append(loaded.register_load_state_dict_post_hook(AfterLoading(keep)))
         if module in ensemble_of:
             handles.append(ensemble_of[module]._keep_around_calls(keep))
         else:
@@ -78,7 +84,8 @@ def freeze(
             # Checkpointing ends a recomputation early, by an exception.
             handles.append(module.register_forward_hook(keep, always_call=True))
     # The last step may have ended in an exception, and left values to put back.
-    return Handle([guard.after_step, *(handle.remove for handle in handles)])
+    endings = [guard.after_step, *(keep.undo_reset for keep in keeps)]
+    return Handle([*endings, *(handle.remove for handle in handles)])
 
 
 class _StepGuard:

@@ -1,7 +1,6 @@
 """The hooks that linstack leaves on users' modules. Pickles name them as `linstack.<name>`."""
 
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from .._arguments.indices import positions
 from .._layers.members import HasMembers
+from .._layers.rank_one import RankOneLayer
 from .._torch.calls import is_watched, untraced
 from .._torch.modules import first_inside
 from .axis import PLAIN_SHAPES
@@ -133,23 +133,42 @@ def _load_own_buffers(
                 shapes = vars(module)[PLAIN_SHAPES] = shapes | {name: tuple(own.shape)}
 
 
+def _load_untied_biases(
+    parent: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object
+) -> None:
+    """In formats 0.1 and 0.2, a parent that held a converted layer's bias kept the plain one.
+
+    It gets that back, frozen, so that the parameters line up with those of the stored optimizer.
+    """
+    biases = {child.bias for child in parent.children() if isinstance(child, RankOneLayer)}
+    for name, own in list(parent.named_parameters(recurse=False, remove_duplicate=False)):
+        if own in biases and getattr(state_dict.get(prefix + name), "shape", None) == own.shape[1:]:
+            setattr(parent, name, nn.Parameter(own.new_zeros(own.shape[1:]), requires_grad=False))
+
+
 def is_vector(tensor: Tensor) -> bool:
     """Whether it is a scalar or a vector, which broadcasts as before when it is stacked."""
     return not tensor.dim() or tensor.numel() == tensor.shape[-1]
 
 
+# What `reset_running_stats` writes into a norm.
+_BLANK_STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
+
+
 class _KeepBuffers:
     """Undoes what a forward pass does to some rows of some buffers. A copy of it does nothing.
 
-    It is both a pre-hook and a hook.
+    It is both a pre-hook and a hook. `update_bn` resets a norm's statistics outside any call, so
+    this also undoes such a reset when it next runs.
     """
 
     def __init__(
         self, owner: nn.Module | None = None, rows: Sequence[tuple[str, object]] = ()
     ) -> None:
         self._owner, self._rows = owner, rows
-        self._saved: list[Tensor] = []
-        self._had_statistics = self._has_statistics()
+        self._is_a_norm = hasattr(owner, "reset_running_stats")
+        self._must_restore = False
+        self.remember()
 
     def __call__(self, module: nn.Module, args: Args, *output: object) -> None:
         if output:
@@ -157,40 +176,53 @@ class _KeepBuffers:
         else:
             self.save(module.training)
 
+    def remember(self) -> None:
+        self._saved = [buffer[rows].clone() for buffer, rows in self._buffers()]
+
     def save(self, is_training: bool = False) -> None:
         """A view of the owner may be in training mode when the owner is not."""
-        if getattr(self._owner, "momentum", 0) is None:
-            self._warn_if_reset()
-        is_training = is_training or (self._owner is not None and self._owner.training)
-        self._saved = [buffer[rows].clone() for buffer, rows in self._buffers() if is_training]
+        self._must_restore = is_training or (self._owner is not None and self._owner.training)
+        self.undo_reset()
+        if self._must_restore:
+            self.remember()
 
     def restore(self) -> None:
-        for (buffer, rows), values in zip(self._buffers(), self._saved, strict=False):
-            buffer[rows] = values
-        self._saved = []
+        if self._must_restore:
+            for (buffer, rows), values in zip(self._buffers(), self._saved, strict=True):
+                buffer[rows] = values
+        self._must_restore = False
+
+    def undo_reset(self) -> None:
+        """It does not branch on the values, for which a GPU would have to wait."""
+        if not self._is_a_norm:
+            return
+        kept = zip(self._rows, self._buffers(), self._saved, strict=True)
+        statistics = [
+            (n, b, rows, old) for (n, _), (b, rows), old in kept if n in _BLANK_STATISTICS
+        ]
+        flags = [(buffer[rows] == _BLANK_STATISTICS[n]).all() for n, buffer, rows, _ in statistics]
+        for _, buffer, rows, old in statistics:
+            buffer[rows] = torch.where(torch.stack(flags).all(), old.to(buffer), buffer[rows])
 
     def _buffers(self) -> list[tuple[Tensor, Any]]:
         """Through `data`, because autograd may have saved a buffer and must not see it change."""
         return [(getattr(self._owner, name).data, rows) for name, rows in self._rows]
 
-    def _has_statistics(self) -> bool:
-        counts = [getattr(self._owner, n)[r] for n, r in self._rows if n == "num_batches_tracked"]
-        return any(not count.is_meta and count.any() for count in counts)
-
-    def _warn_if_reset(self) -> None:
-        """`update_bn` resets the statistics outside any call, and then sets no momentum."""
-        if self._had_statistics and not is_watched() and not self._has_statistics():
-            self._had_statistics = False
-            warnings.warn(
-                f"the statistics of a frozen {type(self._owner).__name__} were reset, and stay so "
-                "while it is frozen: end the freeze, then call update_bn again",
-                stacklevel=1,
-            )
-
     def __reduce__(self) -> tuple[object, ...]:
         return _KeepBuffers, ()
 
 
+class AfterLoading(_KeepBuffers):
+    """Tells a `_KeepBuffers` that the values which it is to keep are now those of a checkpoint."""
+
+    def __init__(self, keep: _KeepBuffers) -> None:
+        self._keep = keep
+
+    def __call__(self, *_: object) -> None:
+        self._keep.remember()
+
+
 def is_ours(hook: object) -> bool:
     functions = _feed_every_stack, _copy_for_every_stack, _explain_failure, _load_own_buffers
-    return isinstance(hook, _KeepBuffers) or any(hook is function for function in functions)
+    is_a_function = any(hook is function for function in (*functions, _load_untied_biases))
+    return is_a_function or isinstance(hook, _KeepBuffers)

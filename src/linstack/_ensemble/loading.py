@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from .._arguments.checks import label
 from .._layers.batch_attention import PROJECTIONS
 from .._layers.members import HasMembers
-from .convert import check_members_agree, converted, modules_to_convert
+from .._layers.rank_one import is_a_blocker
+from .convert import Inits, check_members_agree, converted, modules_to_convert
 from .convert_places import Choice, Modules, Places, kind_of, lineage, places_in
 from .copies import Model
+from .hooks import _load_untied_biases
 from .state import same_random_numbers
 
 _OF_A_WRAPPER = "core_model."
@@ -32,7 +34,7 @@ def load_ensemble(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     modules = modules_to_convert(model)
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"expected a state_dict, got {state_dict!r:.80}: load the file first")
-    stored = dict(state_dict)
+    stored = _without_blockers(state_dict)
     if "core_model" not in modules and all(key.startswith(_OF_A_WRAPPER) for key in stored):
         stored = {key.removeprefix(_OF_A_WRAPPER): value for key, value in stored.items()}
     scales = {k.removesuffix(".r_group"): r for k, r in stored.items() if k.endswith(".r_group")}
@@ -52,13 +54,20 @@ def load_ensemble(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
         correction=0
     )
     init = spread.nan_to_num(0.0, 0.0).item()
+    inits: Inits = dict.fromkeys(_places_of(modules, set(scales)), init)
     with (
         same_random_numbers(model.parameters()),
-        converted(model, _places_of(modules, set(scales)), members, init, keep_weights=True),
+        converted(model, inits, members, keep_weights=True),
     ):
+        for path, module in modules.items():
+            _load_untied_biases(module, stored, f"{path}." if path else "")
         stored = _completed(model, stored)
     model.load_state_dict(stored)
     return model
+
+
+def _without_blockers(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value for key, value in state_dict.items() if not is_a_blocker(key, state_dict)}
 
 
 def _places_of(modules: Modules, paths: set[str]) -> Places:
@@ -85,7 +94,7 @@ def _places_of(modules: Modules, paths: set[str]) -> Places:
 
 def _completed(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """With the keys of tied tensors, after a check that it will load whole."""
-    own = model.state_dict(keep_vars=True)
+    own = _without_blockers(model.state_dict(keep_vars=True))
     tied = {id(own[key]): value for key, value in stored.items() if key in own}
     stored = {key: tied[id(tensor)] for key, tensor in own.items() if id(tensor) in tied} | stored
     problems = [f"{key} is missing" for key in own if key not in stored]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments.checks import checked_models, label
+from .._known.matching import UNACCELERATED
 from .._layers.members import HasMembers, like, own_tensors
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
@@ -113,7 +114,8 @@ def _starts_in_place(stacked: nn.Module) -> bool:
 
 def _translation(name: str, module: Any, count: int) -> HasMembers | None:
     """The stacked layer for `module`, as yet without values; None if it needs none."""
-    kind = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch."))
+    plain_class = getattr(module, UNACCELERATED, type(module))
+    kind = next(cls for cls in plain_class.__mro__ if cls.__module__.startswith("torch."))
     is_as_in_torch = not _has_own_forward(module) and not next(module.children(), None)
     problem = "linstack has no stacked form of it"
     if isinstance(module, HasMembers):

@@ -17,7 +17,8 @@ class Handle:
 
     def remove(self) -> None:
         """End its effect."""
-        for end in self._endings:
+        endings, self._endings = self._endings, ()
+        for end in endings:
             end()
 
     def __enter__(self) -> "Handle":

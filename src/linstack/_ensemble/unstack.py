@@ -18,6 +18,7 @@ from .copies import copy_with
 from .foreign import count_for_rebuilding
 from .hooks import is_ours
 from .mapped.module import Ensemble
+from .pretrained import drop_broken_ties
 from .shards import check_not_sharded
 from .wrapper import BatchEnsemble
 
@@ -108,4 +109,7 @@ def _member(model: nn.Module, member: int) -> nn.Module:
         for name, child in module.named_children():
             if isinstance(child, BatchEnsemble) and child not in as_given:
                 setattr(module, name, child.core_model)
+    for module in holder.modules():
+        if module not in as_given:
+            drop_broken_ties(module)
     return holder[0]

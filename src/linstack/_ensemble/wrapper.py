@@ -51,7 +51,7 @@ class BatchEnsemble(nn.Module):
         repeat_training_inputs: bool = False,
         convert_layers: bool = False,
         *,
-        init: str | float = "normal",
+        init: str | float = "auto",
         keep_weights: bool = True,
         untiled: Iterable[str] = (),
     ) -> None:
@@ -71,7 +71,7 @@ class BatchEnsemble(nn.Module):
                 f"found none of linstack's Batch layers in {type(core_model).__name__}: "
                 "use them, or pass convert_layers=True"
             )
-        elif init != "normal" or not keep_weights:
+        elif init != "auto" or not keep_weights:
             warnings.warn(
                 f"init={init!r} and keep_weights={keep_weights} have no effect on the layers that "
                 f"{type(core_model).__name__} has: pass them to convert, or to those layers",
@@ -159,7 +159,7 @@ def batch_ensemble(
     repeat_training_inputs: bool = False,
     convert_layers: bool = False,
     *,
-    init: str | float = "normal",
+    init: str | float = "auto",
     keep_weights: bool = True,
     untiled: Iterable[str] = (),
 ) -> BatchEnsemble:

@@ -15,9 +15,10 @@ from .._ensemble.mapped.module import Ensemble
 from .._known.matching import Match, match_of
 from .._layers.members import HasMembers
 from .._torch.modules import children_in_turn
+from .dropout import dropouts_among, set_fast_dropout
 from .experts import obstacle_in
 from .readers import is_known
-from .sequences import FAST_DROPOUT, flattened
+from .sequences import flattened
 from .subclass import accelerated_class, is_accelerated, way_of
 
 _Model = TypeVar("_Model")
@@ -82,7 +83,7 @@ class Changes(NamedTuple):
         for module, cls in self.classes.items():
             module.__class__ = cls
         for module in self.containers:
-            vars(module)[FAST_DROPOUT] = fast_dropout
+            set_fast_dropout(children_in_turn(module), fast_dropout)
 
 
 def changes_for(
@@ -132,9 +133,9 @@ def obstacle_for(module: nn.Module, match: Match) -> str | None:
 
 def has_a_run(sequential: nn.Module, fast_dropout: bool) -> bool:
     """Whether a chain could form. Other containers are spared the cost of looking at each call."""
-    modules = flattened(children_in_turn(sequential), fast_dropout)
+    modules = flattened(children_in_turn(sequential))
     known = [module is not None and can_join_a_run(module) for module in modules]
-    has_dropout = fast_dropout and any(type(module) is nn.Dropout for module in modules)
+    has_dropout = fast_dropout and bool(dropouts_among(modules))
     return has_dropout or any(map(all, itertools.pairwise(known)))
 
 
@@ -148,14 +149,8 @@ def can_join_a_run(module: nn.Module) -> bool:
 
 def other_dropouts(modules: Iterable[nn.Module], containers: list[nn.Module]) -> list[nn.Module]:
     """The dropouts that none of the containers calls."""
-    reached: set[nn.Module] = set()
-    left = list(containers)
-    while left:
-        children = set(left.pop().children()) - reached
-        reached |= children
-        left += [child for child in children if type(child) in (nn.ModuleList, nn.Sequential)]
-    dropouts = [module for module in modules if isinstance(module, nn.Dropout) and module.p]
-    return [module for module in dropouts if not (module in reached and is_known(module))]
+    reached = {each for module in containers for each in dropouts_among(children_in_turn(module))}
+    return [m for m in modules if isinstance(m, nn.Dropout) and m.p and m not in reached]
 
 
 def text_on_dropouts(labels: list[str]) -> str:

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from .._ensemble.hooks import _feed_every_stack
 from .._layers.stacked_linear import StackedLinearLayer
 from .._torch.modules import bare_state, children_in_turn, has_only_pre_hook
-from .sequences import FAST_DROPOUT, call_in_turn
+from .sequences import call_in_turn
 
 _OTHER_RANK = "the input is not (rows, members, features)"
 
 
 def sequential(module: Any, input: Any) -> Any:
-    return call_in_turn(children_in_turn(module), input, getattr(module, FAST_DROPOUT))
+    return call_in_turn(children_in_turn(module), input)
 
 
 def call_sequential(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,15 +31,15 @@ def call_sequential(module: Any, *args: Any, **kwargs: Any) -> Any:
 def blocks(module: Any, x: Tensor) -> Any:
     if x.dim() != 3:
         return _OTHER_RANK
-    return call_in_turn(module.blocks, x, getattr(module, FAST_DROPOUT))
+    return call_in_turn(module.blocks, x)
 
 
 def affine_and_blocks(module: Any, x: Tensor) -> Any:
     if x.dim() != 3:
         return _OTHER_RANK
-    return call_in_turn([module.affine, *module.blocks], x, getattr(module, FAST_DROPOUT))
+    return call_in_turn([module.affine, *module.blocks], x)
 
 
 def blocks_and_output(module: Any, x: Tensor) -> Any:
     last = [] if module.output is None else [module.output]
-    return call_in_turn([*module.blocks, *last], x, getattr(module, FAST_DROPOUT))
+    return call_in_turn([*module.blocks, *last], x)

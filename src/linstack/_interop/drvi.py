@@ -19,7 +19,7 @@ from .._torch.modules import attributes, bare_state, stand_in
 from ..functional import stacked_linear
 from .layers import dtype_after, is_plain_index
 from .readers import is_known, read
-from .sequences import FAST_DROPOUT, call_in_turn
+from .sequences import call_in_turn
 
 _EACH_SPLIT = "the model wants the values of each split"
 _OTHER_HEAD = "a head has a hook, or is not a single linear layer that linstack knows"
@@ -29,11 +29,11 @@ _AUTOCAST = "it does not know the dtypes that autocast gives on this device"
 class _Run:
     """Takes the place of some modules that would be called in turn."""
 
-    def __init__(self, first: nn.Module, fast_dropout: bool) -> None:
-        self.modules, self.fast_dropout = [first], fast_dropout
+    def __init__(self, first: nn.Module) -> None:
+        self.modules = [first]
 
     def __call__(self, x: Tensor, output_subset: None = None) -> Any:
-        return call_in_turn(self.modules, x, self.fast_dropout)
+        return call_in_turn(self.modules, x)
 
 
 def _in_runs(
@@ -49,7 +49,7 @@ def _in_runs(
                 run = None
                 blocks[-1].append(layer)
             elif run is None or layer in starts:
-                run = _Run(layer, getattr(module, FAST_DROPOUT))
+                run = _Run(layer)
                 blocks[-1].append(run)
             else:
                 run.modules.append(layer)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from .._known.code import Code
 from .._layers.batch_linear import BatchLinear
-from .._layers.rank_one import observed
+from .._layers.rank_one import in_dtype_of, observed
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedLayerNorm
 from .._op.chain import GELUS, Kind, Layer, Members, Step, norm_layer
 from .._torch.modules import bare_state
+from .._torch.patches import patched_function
 
 State: TypeAlias = dict[str, Any]
 Reading: TypeAlias = tuple[Layer, tuple[Tensor | None, ...]]
@@ -22,30 +23,33 @@ Reader: TypeAlias = Callable[[State], Reading | None]
 
 # A subclass is another key, because it may compute anything. Each class comes with the `forward`
 # that its reader describes, and a foreign class with its code, in case someone replaces those.
-_READERS: dict[type, tuple[object, Reader, Code | None]] = {}
+_READERS: dict[type, tuple[object, Reader, Code | None, type]] = {}
 _NO_TENSOR = (None,)
 
 
-def register(cls: type[nn.Module], reader: Reader, code: Code | None = None) -> None:
-    _READERS[cls] = cls.forward, reader, code
+def register(
+    cls: type[nn.Module], reader: Reader, code: Code | None = None, stands_for: type | None = None
+) -> None:
+    """`stands_for` is the class under which `patched_function` knows what this one calls."""
+    _READERS[cls] = cls.forward, reader, code, stands_for or cls
 
 
 def is_known(module: nn.Module) -> bool:
     return type(module) in _READERS
 
 
-def read(module: nn.Module, fast_dropout: bool = False) -> Reading | None:
+def read(module: nn.Module) -> Reading | None:
     """The module's steps and their tensors, if calling it would do just that and run no hook."""
     cls = type(module)
     if cls not in _READERS:
         return None
-    (forward, reader, code), state = _READERS[cls], bare_state(module)
-    if state is None or cls.forward is not forward:
+    (forward, reader, code, stands_for), state = _READERS[cls], bare_state(module)
+    if state is None or cls.forward is not forward or patched_function(stands_for):
         return None
     if code is not None and (code.replaced_function() or code.own_method_of(module)):
         return None
     try:
-        return _seeded_dropout(state) if fast_dropout and cls is nn.Dropout else reader(state)
+        return reader(state)
     except KeyError:  # FSDP1, for one, replaces parameters by plain attributes.
         return None
 
@@ -75,6 +79,8 @@ def _around_a_linear(state: State, members: Members, promotes: bool) -> Reading 
     if child is None or child[0] != (_PRODUCT,) or r is None or s is None:
         return None
     scale, weight = Step("scale", 0.0, members, None, promotes), child[1][0]
+    if not promotes and weight is not None and r.dtype is not weight.dtype:
+        r, s = in_dtype_of(weight, r, s)
     if bias is None:
         return (scale, _PRODUCT, scale), (r, weight, s)
     return (scale, _PRODUCT, scale, Step("shift", 0.0, members, None, promotes)), (
@@ -117,7 +123,7 @@ def layer_norm(state: State) -> Reading | None:
     return norm_layer(state["eps"], shape[0], own["weight"], own["bias"], state.get("n_stacks"))
 
 
-def _dropout_as(kind: Kind) -> Reader:
+def dropout_as(kind: Kind) -> Reader:
     def reader(state: State) -> Reading | None:
         p = state["p"]
         if not isinstance(p, (int, float)) or not 0 <= p < 1:
@@ -145,14 +151,13 @@ _PRODUCT, _SHARED_SHIFT = Step("product"), Step("shift", promotes=True)
 _SCALE_ALONG_1 = Step("scale", members=Members(-2, broadcasts=True, rank=3), promotes=True)
 _SHIFT_ALONG_1 = _SCALE_ALONG_1._replace(kind="shift")
 linear = weight_and_bias(_PRODUCT)
-_seeded_dropout = _dropout_as("seeded dropout")
 for _cls, _reader in {
     nn.Linear: linear,
     StackedLinearLayer: weight_and_bias(Step("product", members=Members(-2, broadcasts=True))),
     BatchLinear: _batch_linear,
     nn.LayerNorm: layer_norm,
     StackedLayerNorm: layer_norm,
-    nn.Dropout: _dropout_as("masked dropout"),
+    nn.Dropout: dropout_as("masked dropout"),
     nn.Identity: _constant(),
     nn.ReLU: _constant(Step("relu")),
     nn.LeakyReLU: _with_number("leaky relu", "negative_slope"),

@@ -5,6 +5,7 @@ from torch import nn
 from .._known.matching import Match, match_of
 from .._layers.members import HasMembers
 from .._torch.modules import call_changers
+from .._torch.patches import patched_function
 from .accelerate import (
     can_join_a_run,
     has_a_run,
@@ -46,6 +47,8 @@ class Reasons:
             return _no_faster_form(module)
         if call_changers(module):
             return "it has a hook or its own forward, which a fused run would skip"
+        if name := patched_function(type(module)):
+            return f"torch's {name} was replaced, which a fused run would skip"
         if read(module) is None:
             return "it has options or tensors that a fused run does not take"
         if noted is not None:

@@ -15,10 +15,10 @@ from .._core.selection import WATCHED, forced
 from .._op.chain import Layer
 from .._torch.calls import mode_of
 from .._torch.modules import any_global_hook, bare_state, children_in_turn
+from .._torch.patches import patched_function
+from .dropout import FastDropout
 from .readers import read
 
-# The attribute of an accelerated container that `accelerate(fast_dropout=True)` sets.
-FAST_DROPOUT = "_linstack_fast_dropout"
 # `nn.Sequential`, and its accelerated class once there is one.
 SEQUENTIALS: list[type] = [nn.Sequential]
 _log = logging.getLogger("linstack")
@@ -31,22 +31,22 @@ def obstacle_to_runs(x: object) -> str | None:
     return "a global hook is to see every module" if any_global_hook() else None
 
 
-def flattened(modules: Iterable[nn.Module], fast_dropout: bool) -> list[nn.Module]:
+def flattened(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """The modules, with the contents of each `nn.Sequential` that adds nothing to them."""
     found = []
     for module in modules:
-        state = bare_state(module) if type(module) in SEQUENTIALS else None
-        if state is not None and state.get(FAST_DROPOUT, fast_dropout) == fast_dropout:
-            found += flattened(children_in_turn(module), fast_dropout)
+        is_a_sequence = type(module) in SEQUENTIALS and not patched_function(nn.Sequential)
+        if is_a_sequence and bare_state(module) is not None:
+            found += flattened(children_in_turn(module))
         else:
             found.append(module)
     return found
 
 
-def call_in_turn(modules: Iterable[nn.Module], x: Any, fast_dropout: bool) -> Any:
-    left = flattened(modules, fast_dropout)
+def call_in_turn(modules: Iterable[nn.Module], x: Any) -> Any:
+    left = flattened(modules)
     while left:
-        count, y = _fuse_first(left, x, fast_dropout)
+        count, y = _fuse_first(left, x)
         if y is None:
             for module in left[:count]:
                 x = module(x)
@@ -56,7 +56,7 @@ def call_in_turn(modules: Iterable[nn.Module], x: Any, fast_dropout: bool) -> An
     return x
 
 
-def _fuse_first(modules: list[nn.Module], x: Any, fast_dropout: bool) -> tuple[int, Tensor | None]:
+def _fuse_first(modules: list[nn.Module], x: Any) -> tuple[int, Tensor | None]:
     """A number of leading modules and their result, or None if the caller is to call them."""
     if not isinstance(x, Tensor):
         return 1, None
@@ -67,13 +67,13 @@ def _fuse_first(modules: list[nn.Module], x: Any, fast_dropout: bool) -> tuple[i
         if forced.name == "cpu" or (forced.name == "triton" and not is_dynamo_compiling()):
             raise RuntimeError(f"the {forced.name} backend cannot fuse these layers: {reason}")
         if not is_dynamo_compiling():
-            _say_once(reason, fast_dropout)
+            _say_once(reason, any(type(module) is FastDropout for module in modules))
         note(None, f"layers run one by one, because {reason}", *modules)
         return len(modules), None
     layers: list[Layer] = []
     tensors: tuple[Tensor | None, ...] = ()
     for module in modules:
-        reading = read(module, fast_dropout)
+        reading = read(module)
         if reading is None:
             break
         # A first step that works in place changes x, which the caller may look at.

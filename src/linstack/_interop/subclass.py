@@ -4,6 +4,7 @@ A module is accelerated by giving it such a class. Everything that it holds stay
 copies and replicas, which take the class along, use their own parameters.
 """
 
+import abc
 import functools
 import inspect
 import sys
@@ -18,12 +19,14 @@ from .._core import journal
 from .._core.selection import WATCHED
 from .._known.matching import MATCH, UNACCELERATED, Match, match_of_class
 from .._torch.calls import is_watched, mode_of
+from .._torch.patches import patched_function
 from . import readers
 from .containers import call_sequential
+from .dropout import set_fast_dropout
 from .experts import PLAIN_IN_A_PICKLE
 from .fallbacks import leave_to_its_own_code
 from .kinds import WAYS, Way
-from .sequences import FAST_DROPOUT, SEQUENTIALS, obstacle_to_runs
+from .sequences import SEQUENTIALS, obstacle_to_runs
 
 
 def is_accelerated(module: nn.Module) -> bool:
@@ -42,22 +45,39 @@ def accelerated_class(cls: Any, match: Match) -> Any:
     def reduce_ex(self: object, protocol: int) -> tuple[object, ...]:
         return _new_accelerated, (cls,), self.__getstate__()
 
+    def set_state(self: object, state: Any) -> None:
+        # In formats 0.1 and 0.2 it is the container that says whether its dropouts are fast.
+        if isinstance(state, dict) and state.pop("_linstack_fast_dropout", False):
+            set_fast_dropout(state["_modules"].values(), True)
+        cls.__setstate__(self, state)
+
     members = {"__reduce_ex__": reduce_ex, "__module__": __name__, UNACCELERATED: cls, MATCH: match}
     if match.row.kind == "experts":
         members |= PLAIN_IN_A_PICKLE
     if way.is_a_container:
-        members[FAST_DROPOUT] = False
+        members["__setstate__"] = set_state
     if way.forward is not None:
         make = _of_a_sequential if match.row.kind == "sequential" else _guarded
         members["forward"] = functools.wraps(cls.forward)(make(cls, match, way.forward))
     if cls is nn.Sequential:
         members["_call_impl"] = call_sequential
-    faster = type(cls)(cls.__name__, (cls,), members)
+    faster = _quiet_subclass(cls, members)
     if way.reader is not None:
-        readers.register(faster, way.reader, match.code)
+        readers.register(faster, way.reader, match.code, stands_for=nn.Module)
     if cls is nn.Sequential:
         SEQUENTIALS.append(faster)
     return faster
+
+
+class _Quiet(nn.Module):
+    def __init_subclass__(cls) -> None:
+        """The classes behind this one in the order of bases do not hear of the subclass."""
+
+
+def _quiet_subclass(cls: Any, members: dict[str, Any]) -> Any:
+    """One that neither `__init_subclass__` nor a metaclass sees, since they may keep a registry."""
+    new = abc.ABCMeta.__new__ if isinstance(cls, abc.ABCMeta) else type.__new__
+    return new(type(cls), cls.__name__, (_Quiet, cls), members)
 
 
 def _of_a_sequential(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,7 +87,7 @@ def _of_a_sequential(cls: Any, match: Match, faster: Callable[..., Any]) -> Call
     def forward(self: nn.Module, input: object) -> object:
         if reason := obstacle_to_runs(input):
             journal.note(None, reason)
-        elif cls.forward is original:
+        elif cls.forward is original and not patched_function(nn.Sequential):
             return faster(self, input)
         return cls.forward(self, input)
 
@@ -89,6 +109,8 @@ def _guarded(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[...
             return "its input is no tensor"
         if name := code.replaced_function() or code.own_method_of(module):
             return f"its {name} was replaced after it had been accelerated"
+        if name := patched_function(nn.Module):
+            return f"torch's {name} was replaced"
         if is_a_container:
             return obstacle_to_runs(x)
         return WATCHED if is_watched() and mode_of() != "compiled" else None

@@ -1,5 +1,6 @@
 """BatchEnsemble's convolutions, around torch's own."""
 
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +15,7 @@ from .._op.reference import gathered
 from .._op.spec import Operands
 from .._torch.calls import any_autocast_enabled, mode_of
 from .._torch.modules import attributes, bare_weight
-from .rank_one import RankOneLayer, observed
+from .rank_one import RankOneLayer, in_dtype_of, observed
 from .sources import common_arguments
 
 Size = int | tuple[int, ...]
@@ -68,11 +69,20 @@ class _BatchConv(RankOneLayer):
 
     def forward(self, inputs: Tensor, *, member: IndexLike | None = None) -> Tensor:
         """The members share out dim 0 as in `BatchLinear`, or as `member` says."""
+        return self._convolved(inputs, member=member)
+
+    def _convolved(self, inputs: Tensor, member: IndexLike | None, **options: Any) -> Tensor:
+        """The `options` are for the child's `forward`."""
         if observed.by is not None:
-            return observed.by.call(self, _BatchConv.forward, inputs, member)
+            again = functools.partial(_BatchConv._convolved, **options)
+            return observed.by.call(self, again, inputs, member)
         conv, r, s, bias = attributes(self, self.child_name, "r_group", "s_group", "bias")
         checks.check_images(inputs, r, self.spatial_dims)
-        x, weight = promoted(inputs, r.dtype), bare_weight(conv, self.child_class)
+        weight = None if options else bare_weight(conv, self.child_class)
+        r, s, x = in_dtype_of(
+            next(conv.parameters(), None) if weight is None else weight, r, s, inputs
+        )
+        x = promoted(x, r.dtype)
         mode = mode_of(x, weight, r, s, bias)
         is_eager = mode == "eager" and not any_autocast_enabled()
         is_fast = weight is not None and is_eager and x.numel() and not x.is_complex()
@@ -87,7 +97,7 @@ class _BatchConv(RankOneLayer):
             index = index[:1] if geometry and isinstance(member, int) else index
             r, s, bias = gathered(index, r, s, bias)
         if weight is None or geometry is None:
-            y = conv(plain_scaled(x, r))
+            y = conv(plain_scaled(x, r), **options)
             return plain_scaled(y, s.to(y.dtype), None if bias is None else bias.to(y.dtype))
         checks.check_like_weight(weight, x, bias, r, s)
         return rank_one_convolution(Operands(x, weight, r, s, bias), geometry)
@@ -138,7 +148,7 @@ class BatchConv1d(_BatchConv):
         conv1d: nn.Conv1d,
         num_estimators: int,
         *,
-        init: str | float = "normal",
+        init: str | float = "auto",
         keep_weights: bool = True,
     ) -> "BatchConv1d":
         """As `BatchLinear.from_linear`: every member gets the bias, (num_estimators, out_channels).
@@ -167,7 +177,7 @@ class BatchConv2d(_BatchConv):
         conv2d: nn.Conv2d,
         num_estimators: int,
         *,
-        init: str | float = "normal",
+        init: str | float = "auto",
         keep_weights: bool = True,
     ) -> "BatchConv2d":
         """As `BatchLinear.from_linear`: every member gets the bias, (num_estimators, out_channels).
@@ -222,7 +232,7 @@ class BatchConvTranspose2d(_BatchConv):
         conv_transpose2d: nn.ConvTranspose2d,
         num_estimators: int,
         *,
-        init: str | float = "normal",
+        init: str | float = "auto",
         keep_weights: bool = True,
     ) -> "BatchConvTranspose2d":
         """As `BatchLinear.from_linear`: every member gets the bias, (num_estimators, out_channels).
@@ -233,6 +243,17 @@ class BatchConvTranspose2d(_BatchConv):
             torch.Size([4, 8])
         """
         return cls._from(conv_transpose2d, num_estimators, init, keep_weights)
+
+    def forward(
+        self,
+        inputs: Tensor,
+        output_size: list[int] | None = None,
+        *,
+        member: IndexLike | None = None,
+    ) -> Tensor:
+        """`output_size` is that of `nn.ConvTranspose2d`."""
+        options = {} if output_size is None else {"output_size": output_size}
+        return self._convolved(inputs, member, **options)
 
     def extra_repr(self) -> str:
         return ""

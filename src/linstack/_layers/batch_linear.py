@@ -10,7 +10,7 @@ from .._op.reference import gathered, group_of_each_row
 from .._torch.calls import mode_of, unviewed
 from .._torch.modules import attributes, bare_weight
 from ..functional import batch_linear
-from .rank_one import RankOneLayer, observed
+from .rank_one import RankOneLayer, in_dtype_of, observed
 from .sources import linear_arguments
 
 
@@ -70,13 +70,14 @@ class BatchLinear(RankOneLayer):
         linear: nn.Linear,
         num_estimators: int,
         *,
-        init: str | float = "normal",
+        init: str | float = "auto",
         keep_weights: bool = True,
     ) -> "BatchLinear":
         """An ensemble around a copy of `linear`'s weight, in which every member has its bias.
 
-        The mode and the frozen state carry over. Only with `init="ones"` does each member compute
-        what `linear` does. `keep_weights=False` takes the shape alone and draws everything afresh.
+        The mode and the frozen state carry over. `init="auto"` is "normal" for a fresh layer and
+        0.1 for a trained one. Only with "ones" does each member compute just what `linear` does.
+        `keep_weights=False` takes the shape alone and draws everything afresh.
 
         Example:
             >>> BatchLinear.from_linear(torch.nn.Linear(20, 30), 3, init="ones").bias.shape
@@ -99,6 +100,8 @@ class BatchLinear(RankOneLayer):
         weight = bare_weight(linear, nn.Linear)
         if weight is None:
             return self._forward_through_child(inputs, member)
+        if r.dtype is not weight.dtype:
+            r, s, inputs = in_dtype_of(weight, r, s, inputs)
         return batch_linear(inputs, weight, r, s, bias, member=member, member_dim=self.member_dim)
 
     def _forward_through_child(self, x: Tensor, member: IndexLike | None) -> Tensor:
@@ -106,6 +109,7 @@ class BatchLinear(RankOneLayer):
         if getattr(x, "is_nested", False) and self.member_dim == 0:
             return rows.on_nested(lambda padded: self._forward_through_child(padded, member), x)
         r, s, bias = self.r_group, self.s_group, self.bias
+        r, s, x = in_dtype_of(next(self.linear.parameters(), None), r, s, x)
         members = checks.check_rank_one(x, None, r, s, bias, self.member_dim)
         if member is not None:
             batch = rows.by_member(x, members, member, self.member_dim, mode_of(x))

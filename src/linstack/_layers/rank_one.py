@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
@@ -12,13 +12,27 @@ from torch import Tensor, nn
 from .._arguments.checks import check_count
 from .._arguments.indices import IndexLike
 from .._torch.modules import NeverBypassed
+from .auto_init import automatic_init
 from .members import HasMembers
-from .scale_init import check_init, init_scale_
+from .scale_init import check_init, default_bound, init_scale_
 
 Child = nn.Linear | nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d
 Forward = Callable[..., Tensor]
 Member = IndexLike | None
 _Layer = TypeVar("_Layer", bound="RankOneLayer")
+_16_BITS = torch.bfloat16, torch.float16
+
+
+def in_dtype_of(weight: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """r, and any other tensors, as they enter a product. Beside 16 bits, r is stored as float32.
+
+    An input may be float32 too, because transformers takes a model's dtype from its first tensor.
+    """
+    if weight is None or weight.dtype not in _16_BITS or tensors[0].dtype is not torch.float32:
+        return tensors
+    return tuple(
+        t.to(weight.dtype) if getattr(t, "dtype", None) is torch.float32 else t for t in tensors
+    )
 
 
 class Observer(Protocol):
@@ -57,6 +71,9 @@ class RankOneLayer(NeverBypassed, HasMembers):
     s_group: Tensor
     bias: Tensor | None
     inherited_bias = False  # whether the members started from a trained layer's bias
+    # transformers' `from_pretrained` draws the weights that a checkpoint lacks, and only logs that.
+    # With this, the plain layer's key holds an empty tensor, whose shape makes it raise.
+    blocks_plain_loading = False
     # What `BatchEnsemble` saw as the model ran, or None if it has never watched this layer.
     weight_is_used_outside: bool | None = None
 
@@ -84,13 +101,23 @@ class RankOneLayer(NeverBypassed, HasMembers):
     def _from(
         cls: type[_Layer], source: Child, members: int, init: str | float, keep_weights: bool
     ) -> _Layer:
-        layer = cls(**cls._arguments_like(source), num_estimators=members, init=init)
+        arguments = cls._arguments_like(source)
+        if check_init(init, has_a_source=True) == "auto":
+            init = automatic_init([source] if keep_weights else [], source)
+        layer = cls(**arguments, num_estimators=members, init=init)
+        layer._widen_scales()
         if hasattr(source, "padding_mode"):
             layer.child.padding_mode = source.padding_mode
         if not keep_weights:
             return layer
         layer._take_values(source.weight, source.bias)
         return layer.train(source.training)
+
+    def _widen_scales(self) -> None:
+        """r and s lie near 1, where 16 bits would round most steps of an optimizer away."""
+        if self.r_group.dtype in _16_BITS:
+            self.r_group = nn.Parameter(self.r_group.detach().float())
+            self.s_group = nn.Parameter(self.s_group.detach().float())
 
     def _take_values(self, weight: Tensor, bias: Tensor | None) -> None:
         for own, theirs in ((self.weight, weight), (self.bias, bias)):
@@ -119,13 +146,22 @@ class RankOneLayer(NeverBypassed, HasMembers):
         else:
             super().__setattr__(name, value)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.blocks_plain_loading:
+            destination[f"{prefix}weight"] = torch.empty(0, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if is_a_blocker(key := f"{prefix}weight", state_dict):
+            del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def reset_parameters(self) -> None:
         """Draw `r_group`, `s_group` and the bias afresh. The child has its own method for this."""
         init_scale_(self.r_group, self.init)
         init_scale_(self.s_group, self.init)
         if self.bias is not None:
-            fan_in = self._fan_in()
-            bound = 1 / math.sqrt(fan_in) if fan_in else 0
+            bound = default_bound(self._fan_in())
             nn.init.uniform_(self.bias, -bound, bound)
 
     def _fan_in(self) -> int:
@@ -146,7 +182,14 @@ class RankOneLayer(NeverBypassed, HasMembers):
         return self._with_member_values(plain, weight, member)
 
     def _with_member_values(self, plain: nn.Module, weight: Tensor, member: int) -> nn.Module:
+        weight = weight.to(self.child.weight.dtype)
         plain.weight = nn.Parameter(weight, any(p.requires_grad for p in self.child.parameters()))
         if self.bias is not None:
             plain.bias = nn.Parameter(self.bias[member].clone(), self.bias.requires_grad)
         return plain.train(self.training)
+
+
+def is_a_blocker(key: str, state_dict: Mapping[str, Any]) -> bool:
+    """Whether this is the empty tensor of `blocks_plain_loading`."""
+    is_beside_r = key.removesuffix("weight") + "r_group" in state_dict
+    return is_beside_r and getattr(state_dict.get(key), "shape", None) == (0,)

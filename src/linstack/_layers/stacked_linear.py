@@ -1,6 +1,5 @@
 """Independent linear layers, side by side."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -12,6 +11,7 @@ from .._arguments.indices import IndexLike
 from .._torch.modules import attributes
 from ..functional import stacked_linear
 from .members import HasMembers
+from .scale_init import default_bound
 from .sources import linear_arguments
 
 
@@ -65,7 +65,7 @@ class StackedLinearLayer(HasMembers):
     def from_linears(cls, linears: Iterable[nn.Linear]) -> "StackedLinearLayer":
         """Stack copies of `nn.Linear` layers of one shape, dtype and device.
 
-        A parameter is frozen if it is frozen in all of them. No random numbers are drawn.
+        A parameter must be frozen in all of them or in none. No random numbers are drawn.
 
         Example:
             >>> StackedLinearLayer.from_linears([torch.nn.Linear(4, 5) for _ in range(3)])
@@ -83,13 +83,19 @@ class StackedLinearLayer(HasMembers):
         layer = cls(len(linears), **kinds[0])
         for name in ("weight", "bias") if first.bias is not None else ("weight",):
             sources = [getattr(linear, name) for linear in linears]
+            frozen = [at for at, source in enumerate(sources) if not source.requires_grad]
+            if 0 < len(frozen) < len(sources):
+                raise ValueError(
+                    f"expected the {name} to be frozen in all the layers or in none, got it frozen "
+                    f"at {frozen}. Make them all trainable, and hold some with linstack.freeze"
+                )
             stacked = torch.stack([source.detach() for source in sources])
-            setattr(layer, name, nn.Parameter(stacked, any(p.requires_grad for p in sources)))
+            setattr(layer, name, nn.Parameter(stacked, not frozen))
         return layer.train(first.training)
 
     def reset_parameters(self) -> None:
         """Draw every stack afresh as `nn.Linear` would: uniform within ±1/√in_features."""
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+        bound = default_bound(self.in_features)
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.uniform_(self.bias, -bound, bound)

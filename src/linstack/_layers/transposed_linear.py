@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from .._arguments.indices import IndexLike
 from ..functional import batch_linear
-from .rank_one import RankOneLayer, observed
+from .rank_one import RankOneLayer, in_dtype_of, observed
 
 
 def is_transposed_linear(cls: type) -> bool:
@@ -29,6 +29,7 @@ class _TransposedBatchLinear(RankOneLayer):
         holder.weight = nn.Parameter(torch.empty_like(weight))
         holder.register_parameter("bias", None)
         self._create_parameters(holder, self.in_features, self.out_features, bias=True)  # type: ignore[arg-type]
+        self._widen_scales()
         if keep_weights:
             self._take_values(weight, bias)
         else:
@@ -42,9 +43,8 @@ class _TransposedBatchLinear(RankOneLayer):
     def forward(self, x: Tensor, *, member: IndexLike | None = None) -> Tensor:
         if observed.by is not None:
             return observed.by.call(self, _TransposedBatchLinear.forward, x, member)
-        return batch_linear(
-            x, self.child.weight.T, self.r_group, self.s_group, self.bias, member=member
-        )
+        r, s, x = in_dtype_of(self.child.weight, self.r_group, self.s_group, x)
+        return batch_linear(x, self.child.weight.T, r, s, self.bias, member=member)
 
     @torch.no_grad()
     def plain_member(self, member: int) -> nn.Module:

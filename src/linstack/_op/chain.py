@@ -108,7 +108,7 @@ _EQUATIONS: dict[Kind, Callable[[Tensor, Any, float], Tensor]] = {
     "scale": lambda x, scale, _: x * scale,
     "shift": lambda x, shift, _: x + shift,
     "norm": lambda x, _, eps: F.layer_norm(x, x.shape[-1:], eps=eps),
-    "masked dropout": lambda x, mask, p: x * (mask.to(x.dtype) / (1 - p)),
+    "masked dropout": lambda x, mask, p: x * (mask / (1 - p)),
     "relu": lambda x, _, __: F.relu(x),
     "leaky relu": lambda x, _, slope: F.leaky_relu(x, slope),
     "elu": lambda x, _, alpha: F.elu(x, alpha),
@@ -121,17 +121,19 @@ _EQUATIONS: dict[Kind, Callable[[Tensor, Any, float], Tensor]] = {
 
 
 def plain(chain: Chain, x: Tensor, tensors: Tensors) -> Tensor:
-    """The chain in plain torch. This is its definition."""
-    if chain.autocast_result is not None:
-        floats = [t.float() if t is not None and t.is_floating_point() else t for t in tensors]
-        y = plain(chain._replace(autocast_result=None), x.float(), floats)
-        return y.to(chain.autocast_result)
-    y = chain.grouped(x).expand(-1, chain.groups, -1)
-    for position, (step, tensor) in enumerate(zip(chain.steps, tensors, strict=True)):
+    """The chain in plain torch. This is its definition.
+
+    Like the kernels, it computes in float32. Rounding each step to 16 bits would switch other units
+    off than the forward pass did, and so give the gradient of another function.
+    """
+    y = chain.grouped(x.float()).expand(-1, chain.groups, -1)
+    for step, tensor in zip(chain.steps, tensors, strict=True):
         kind, number = step.kind, step.number
         if kind == "seeded dropout" and tensor is not None:
-            kind, tensor = "masked dropout", kept_by_seed(tensor, position, y.shape, number)
-        y = _EQUATIONS[kind](y, tensor, number)
+            mask = kept_by_seed(tensor, chain.shape_of(x.shape, y.shape[-1]), number)
+            kind, tensor = "masked dropout", chain.grouped(mask)
+        y = _EQUATIONS[kind](y, None if tensor is None else tensor.float(), number)
+    y = y.to(chain.autocast_result or x.dtype)
     return (y if chain.member_dim else y.transpose(0, 1)).reshape(
         chain.shape_of(x.shape, y.shape[-1])
     )

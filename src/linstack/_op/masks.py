@@ -1,9 +1,11 @@
 """The generator of `fast_dropout`, in plain torch. The kernels draw the same bits.
 
-SplitMix64 turns the seed, the step's position and the row's number into a 64-bit key for each row.
-Two rounds of multiplying and shifting then turn that key and the column into 31 bits.
+Each call of a dropout takes one seed from torch. SplitMix64 turns that and a row's number into a
+64-bit key, and two rounds of multiplying and shifting turn the key and the column into 31 bits.
+Rows are numbered as in the dropout's own input, so a mask does not depend on what is fused with it.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,12 +30,15 @@ def _mixed(bits: Tensor) -> Tensor:
     return bits ^ _shifted(bits, 31)
 
 
-def kept_by_seed(seed: Tensor, position: int, shape: Sequence[int], p: float) -> Tensor:
-    """Which of (rows, groups, columns) values survive the dropout at this position of a chain."""
-    rows, groups, columns = shape
-    key = _mixed(seed + _signed(position * _GOLDEN_STEP))
-    numbers = torch.arange(rows * groups, device=seed.device).view(rows, groups, 1)
-    row_key = _mixed(key + numbers * _signed(_GOLDEN_STEP))
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint((1 << 63) - 1, (1,), device=device)
+
+
+def kept_by_seed(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
+    """Which values of an input of this shape survive the dropout."""
+    *rows, columns = shape
+    numbers = torch.arange(math.prod(rows), device=seed.device).view(*rows, 1)
+    row_key = _mixed(_mixed(seed) + numbers * _signed(_GOLDEN_STEP))
     bits = (row_key + torch.arange(columns, device=seed.device) * (_GOLDEN_STEP >> 32)) & _LOW_HALF
     bits = (bits ^ bits >> 16) * 0x21F0AAAD & _LOW_HALF
     bits = (bits ^ bits >> 15 ^ _shifted(row_key, 32)) * 0x735A2D97 & _LOW_HALF

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.calls import bare_apply, is_lazy_zero, mode_of
+from .._torch.calls import bare_apply, is_lazy_zero, mode_of, without_autocast
 from .spec import Gradients, Operands
 
 
@@ -107,7 +107,7 @@ def replayed(
     if operands.bias is None and needed[-1]:
         operands = operands._replace(bias=_stand_in(plan.shapes[2], dy))
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), without_autocast(dy.device):
         # Views keep apart operands that are one tensor, or that were computed from each other.
         x, weight = (t.view_as(t) for t in operands[:2])
         r, s, bias = (t if t is None else t.view_as(t) for t in operands[2:5])
@@ -116,5 +116,5 @@ def replayed(
         wanted = [view.requires_grad_() for view, need in views if need and view is not None]
         # The stacks may differ only in a bias that was not kept.
         y = forward(Operands(x, weight, r, s, bias, operands.routing)).expand_as(dy)
-    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+        found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
     return Gradients(*(next(found) if need else None for need in needed))

@@ -10,10 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import _C, Tensor
 
-from .names import MISSING
-
 _R = TypeVar("_R")
-_functorch: Any = None if MISSING else _C._functorch
+_functorch: Any = getattr(_C, "_functorch", None)
 
 
 class Level:
@@ -88,7 +86,7 @@ def has_saved_tensors_hooks() -> bool:
 
 
 def saved_tensors_hooks() -> object:
-    return None if MISSING else _C._autograd._top_saved_tensors_default_hooks(True)
+    return _C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def ends_a_recomputation(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """Asks torch what surrounds a call: a compiler, a tracer, a transform or autocast."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Literal, ParamSpec, TypeAlias, TypeVar
@@ -7,9 +8,9 @@ from typing import Literal, ParamSpec, TypeAlias, TypeVar
 import torch
 from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
-from .names import MISSING
+from .names import NO_KERNELS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -27,37 +28,50 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     subclass, has no storage, or is lazily negated.
     """
     if (
-        MISSING
+        NO_KERNELS
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or (_C._is_torch_function_mode_enabled() and _any_mode_but_default_device())
+        or (_may_have_function_modes() and _any_mode_but_default_device())
     ):
         return "plain"
     # `is_compiling()` would be true in every thread while one thread compiles.
     if is_dynamo_compiling():
         are_ordinary = all(t is None or type(t) in _ORDINARY_TYPES for t in tensors)
-        # In torch 2.11, Dynamo takes the public `is_exporting()` for true in every compilation.
-        return "compiled" if are_ordinary and not torch.compiler._is_exporting_flag else "plain"
-    if _C._is_tracing() or _C._len_torch_dispatch_stack():
+        return "compiled" if are_ordinary and not _is_exported() else "plain"
+    if is_traced() or _C._len_torch_dispatch_stack():
         return "plain"
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _ORDINARY_TYPES or not _C._has_storage(tensor) or tensor.is_neg()
+            type(tensor) not in _ORDINARY_TYPES or not _has_storage(tensor) or tensor.is_neg()
         ):
             return "plain"
     return "eager"
 
 
 def _any_mode_but_default_device() -> bool:
+    if not hasattr(torch.overrides, "_get_current_function_mode_stack"):
+        return _is_any_function_mode_on()
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
 def is_watched() -> bool:
     """Whether a compiler, a tracer, a transform or a dispatch mode follows the operations."""
-    if MISSING:
-        return is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    if NO_KERNELS:
+        return is_compiling() or bool(is_traced())
     return mode_of() != "eager"
+
+
+def is_transformed() -> bool:
+    """Whether a tracer, an exporter or a transform follows the operations. Modes do not count."""
+    if NO_KERNELS or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    return bool(is_traced()) or _is_exported()
+
+
+def _is_exported() -> bool:
+    # In torch 2.11, Dynamo takes `is_exporting()` for true in every compilation.
+    return is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def surely(comparison: bool | torch.SymBool | Tensor) -> bool:
@@ -78,14 +92,29 @@ def _asks_each_device_about_autocast() -> bool:
     return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "mps", "xpu"))
 
 
-# Torch's own test is much faster, but it forgets MPS.
-any_autocast_enabled: Callable[[], bool] = (
-    _asks_each_device_about_autocast
-    if MISSING or torch.backends.mps.is_built()
-    else _C._is_any_autocast_enabled
+def _is_any_function_mode_on() -> bool:
+    return torch.overrides.has_torch_function((0,))
+
+
+def _has_an_address(tensor: Tensor) -> bool:
+    with contextlib.suppress(RuntimeError):
+        return tensor.data_ptr() is not None
+    return False
+
+
+# Every call asks these, so each is torch's private function if it exists. The public ways are
+# several times slower, or cannot be traced by Dynamo.
+_has_storage = getattr(_C, "_has_storage", _has_an_address)
+_may_have_function_modes = getattr(_C, "_is_torch_function_mode_enabled", _is_any_function_mode_on)
+any_autocast_enabled: Callable[[], bool] = getattr(
+    _C, "_is_any_autocast_enabled", _asks_each_device_about_autocast
 )
-# Its result is true under `jit.trace`. Unlike the public test, it enters no Python function.
-is_traced: Callable[[], object] = (lambda: False) if MISSING else _C._get_tracing_state
+if torch.backends.mps.is_built():  # The private function forgets MPS.
+    any_autocast_enabled = _asks_each_device_about_autocast
+# Its result is true under `jit.trace`. A torch without these functions has no tracer.
+is_traced: Callable[[], object] = getattr(
+    _C, "_get_tracing_state", getattr(torch.jit, "is_tracing", bool)
+)
 
 
 def autocast_dtype(operand: Tensor) -> torch.dtype | None:
@@ -97,25 +126,30 @@ def autocast_dtype(operand: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
 def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
     """Hide a check from `jit.trace`, under which sizes are tensors and comparing them warns."""
 
     @functools.wraps(check)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not (state := is_traced()):
+        if not (state := is_traced()) or state is True or not hasattr(_C, "_set_tracing_state"):
             return check(*args, **kwargs)
-        _C._set_tracing_state(None)  # type: ignore[attr-defined]
+        _C._set_tracing_state(None)
         try:
             return check(*args, **kwargs)
         finally:
-            _C._set_tracing_state(state)  # type: ignore[attr-defined]
+            _C._set_tracing_state(state)
 
     return run
 
 
 def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Tell Dynamo not to start compiling at `function`. `compiler.disable` would import Dynamo."""
-    if not MISSING:
+    with contextlib.suppress(AttributeError):
         eval_frame = _C._dynamo.eval_frame
         skip = eval_frame._FrameAction.SKIP
         strategy = eval_frame._FrameExecStrategy(skip, skip)
@@ -129,17 +163,18 @@ def unviewed(y: Tensor) -> Tensor:
     FSDP2 gathers the weights for the backward pass in a hook on `y`. If `y` is a view, an
     activation that works in place drops that hook.
     """
-    if MISSING or is_dynamo_compiling() or type(y) is not Tensor or not y._is_view():
+    if is_dynamo_compiling() or type(y) is not Tensor or getattr(y, "_base", y) is None:
         return y
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if not (is_distributed and y.requires_grad) or is_watched():
         return y
-    return torch.ops.aten._unsafe_view.default(y, y.shape)
+    aten = torch.ops.aten
+    return aten._unsafe_view.default(y, y.shape) if hasattr(aten, "_unsafe_view") else y.clone()
 
 
 def is_lazy_zero(gradient: Tensor) -> bool:
     """Whether autograd has passed zeros that have no memory."""
-    return gradient._is_zerotensor()
+    return not gradient.data_ptr() and gradient.device.type != "meta" and gradient.numel() > 0
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:

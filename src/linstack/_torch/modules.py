@@ -10,9 +10,11 @@ from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrize
 
 from .calls import is_traced
-from .names import HOOK_TABLES, MISSING
+from .names import HOOK_TABLES
+from .patches import EXPECTED
 
-_GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}", None) for name in HOOK_TABLES]
+# A table that we cannot find counts as one with a hook in it.
+_GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}", True) for name in HOOK_TABLES]
 
 # The attributes that every module has.
 BOOKKEEPING = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
@@ -48,8 +50,7 @@ def children_in_turn(module: nn.Module) -> list[Any]:
 def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Tensor | None:
     """The module's weight, if calling it surely runs the `forward` of `kind` and no hook."""
     if (
-        MISSING
-        or type(module) is not kind
+        type(module) is not kind
         or "forward" in module.__dict__
         or module._forward_hooks
         or module._forward_pre_hooks
@@ -58,6 +59,9 @@ def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Ten
         or any(_GLOBAL_HOOKS)
     ):
         return None
+    for owner, name, function in EXPECTED[kind]:  # This is `patched_function`, without its call.
+        if getattr(owner, name) is not function:
+            return None
     own = module._parameters
     if "weight" in own and "bias" in own:
         weight, bias = own["weight"], own["bias"]
@@ -88,7 +92,7 @@ def bare_state(module: nn.Module) -> dict[str, Any] | None:
 
 def has_only_pre_hook(module: nn.Module, hook: object) -> bool:
     """Whether a call of the module would run just this and `forward`, and no tracer notes calls."""
-    if MISSING or is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS):
+    if is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS):
         return False
     before, after, before_backward, after_backward = _hooks_of(module)
     return not (after or before_backward or after_backward) and [*before.values()] == [hook]
@@ -201,7 +205,7 @@ def reset_method(module: nn.Module) -> Callable[[], object] | None:
 
 def forget_cached_parametrizations() -> None:
     """Within `parametrize.cached()`, all replicas of a module would get the first one's weight."""
-    parametrize._cache.clear()
+    getattr(parametrize, "_cache", {}).clear()
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, object]]:
@@ -218,9 +222,10 @@ def remove_hooks(module: nn.Module, which: Callable[[object], bool]) -> None:
     for key in [key for table in tables for key, hook in table.items() if which(hook)]:
         for table in tables:
             table.pop(key, None)
-    for key, wrapped in list(module._load_state_dict_pre_hooks.items()):
-        if which(getattr(wrapped, "hook", wrapped)):
-            del module._load_state_dict_pre_hooks[key]
+    for loading in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
+        for key, wrapped in list(loading.items()):
+            if which(getattr(wrapped, "hook", wrapped)):
+                del loading[key]
 
 
 _MARKER_KEY = -1  # Torch numbers its own hooks from 0.
@@ -247,7 +252,7 @@ class NeverBypassed(nn.Module):
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Torch's way of calling a module with hooks would add a fifth to a small call.
-        is_special = MISSING or is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS)
+        is_special = is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS)
         if is_special or _hooks_of(self) != _ONLY_THE_MARKER:
             return super()._call_impl(*args, **kwargs)
         return self.forward(*args, **kwargs)

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .notices import say_once
+
 _R = TypeVar("_R")
 
 
@@ -69,6 +71,11 @@ UNAVAILABLE: Any = object()
 def _call_while_compiling(context: Any) -> None:
     from torch._dynamo.variables import ConstantVariable
 
+    if not hasattr(context, "_i_will_not_complain_if_bc_breaks_InstructionTranslator"):
+        return say_once(
+            f"in torch {torch.__version__}, linstack cannot look at a call while it is compiled. "
+            "An Ensemble breaks the graph, and a BatchEnsemble needs one call before compiling"
+        )
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     frame = {"L": tracer.output.root_tx.f_locals, "G": tracer.output.root_tx.f_globals}
 

@@ -1,10 +1,8 @@
 """Each call as a good user would write it for an accelerator, where launches cost the most.
 
 These forms never wait for the host, and autograd differentiates them. They spend memory to save
-launches, so `form_for` says how much.
+launches, so `form_for` holds them to a share of the card.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +21,11 @@ from .tiles import tile_height
 MOST_GATHERED_BYTES = 1 << 29
 
 
-class Form(NamedTuple):
-    run: Product  # It includes the epilogue.
-    spare_bytes: int  # What a training step holds at once, besides operands, results and gradients.
+def form_for(spec: Spec, signature: Signature, card: Card, is_compiled: bool) -> Product | None:
+    """The product with its epilogue, or None if that would spend too much of the card's memory.
 
-
-def form_for(spec: Spec, signature: Signature, card: Card, is_compiled: bool) -> Form | None:
-    """None if the call is too large for the card."""
+    Only sizes decide, so a checkpoint's recomputation takes the form that its first pass took.
+    """
     rows, size = signature.x_shape[0], signature.dtype.itemsize
     *stacks, outputs, inputs = signature.weight_shape
     run, spare = _BY_LAYOUT[spec.layout], 0
@@ -46,7 +42,7 @@ def form_for(spec: Spec, signature: Signature, card: Card, is_compiled: bool) ->
         run = _folded(run, is_compiled)
         spare += rows * (spec.groups if spec.layout == "stacked" else 1) * outputs * size
     # The backward pass makes a gradient for each of these tensors.
-    return Form(run, 2 * spare) if surely(2 * spare <= card.room) else None
+    return run if surely(2 * spare <= card.room) else None
 
 
 def _blocked(spec: Spec, operands: Operands) -> Tensor:

@@ -36,10 +36,6 @@ def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
     except health.LaunchError as error:
         health.give_up(error, is_forced)
         return fallback
-    is_head = spec.layout == "stacked" and spec.epilogue.fold is not None
-    is_for_memory = is_head and not (is_forced or wins.was_faster(spec, signature))
-    if is_for_memory and not kernel.folds_cheaply(*signature.weight_shape[-2:]):
-        return fallback  # Chunks save memory too.
     # A tile needs rows that share a weight, and a fused fold needs rows that share a result.
     if spec.layout == "routed" and spec.epilogue.fold:
         kernel = ChunkedFold(kernel)

@@ -1,4 +1,4 @@
-"""Which calls "auto" gives to Triton: those measured to be faster, and those short of memory."""
+"""Which calls "auto" gives to Triton: only those that a committed run found right and faster."""
 
 import math
 
@@ -59,24 +59,13 @@ def was_faster(spec: Spec, signature: Signature) -> bool:
     return region is not None and region.holds(rows * inputs * outputs, inputs, outputs)
 
 
-def is_worth_trying(spec: Spec, signature: Signature) -> bool:
-    """For a call that does not run by hand. Folds and routed rows then need to save memory."""
-    is_routed = spec.layout == "routed" and len(signature.weight_shape) == 3
-    is_capable = signature.dtype in health.DTYPES and health.capability_of(signature.device) >= (
-        8,
-        0,
-    )
-    saves_memory = (
-        is_capable and not health.failures and (is_routed or spec.epilogue.fold is not None)
-    )
-    return saves_memory or was_faster(spec, signature)
-
-
 def region_for_chains(x: Tensor) -> measured.Region | None:
     return _region("run", precision_for(x), x.device) if has_wins_on(x.device) else None
 
 
 def chain_was_faster(chain: Chain, x: Tensor, tensors: Tensors) -> bool:
+    if all(step.kind == "seeded dropout" for step in chain.steps):
+        return True  # Nothing else draws these masks in one launch.
     region, rows = region_for_chains(x), math.prod(chain.shape_of(x.shape, 1))
     widest = max((t.shape[-1] for t in tensors if t is not None), default=0)
     # Around a bare ReLU, torch's own operators already make as few launches.

@@ -41,7 +41,7 @@ class TritonChainPlan(ChainPlan):
             width = self.product_widths.get(start, x.shape[-1])
             is_read = start >= 0 and (end < len(chain.steps) or any(s.kind != "shift" for s in own))
             room = ceil_div(self.rows * chain.groups * width, _ALIGNMENT) * _ALIGNMENT * is_read
-            stretch = steps.Stretch(own, start + 1, chain.groups, slices)
+            stretch = steps.Stretch(own, chain.member_dim == 0, chain.groups, slices)
             shape = chain.shape_of(x.shape, width)
             self._stages.append(
                 _Stage(None if start < 0 else start, stretch, slice(start + 1, end), shape, room)
@@ -97,7 +97,7 @@ class TritonChainPlan(ChainPlan):
         for stage, z in zip(reversed(self._stages), reversed(inputs), strict=True):
             # If nothing was kept, the stage only adds to z, and any values will do for it.
             z = y = d if z is None else z
-            first, own = stage.stretch.first, (*tensors[stage.positions],)
+            first, own = stage.positions.start, (*tensors[stage.positions],)
             if own and (waiting or lowest < stage.positions.stop):
                 y = x.new_empty(stage.shape)
                 if lowest >= stage.positions.stop:

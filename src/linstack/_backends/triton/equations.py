@@ -67,12 +67,10 @@ def _mixed(bits: tensor) -> tensor:
 
 
 @triton.jit
-def is_kept(
-    seed: tensor, row_numbers: tensor, columns: tensor, threshold: tensor, POSITION: tl.constexpr
-) -> tensor:
+def is_kept(seed: tensor, row_numbers: tensor, columns: tensor, threshold: tensor) -> tensor:
     """The bits of `masks.kept_by_seed`."""
     golden = tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
-    key = _mixed(tl.load(seed).to(tl.uint64) + golden * POSITION)
+    key = _mixed(tl.load(seed).to(tl.uint64))
     row_key = _mixed(key + row_numbers.to(tl.uint64) * golden)[:, None]
     bits = row_key.to(tl.uint32) + columns.to(tl.uint32)[None, :] * 0x9E3779B9
     bits = (bits ^ (bits >> 16)) * 0x21F0AAAD

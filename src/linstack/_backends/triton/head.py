@@ -191,7 +191,8 @@ def _weight_gradient(
                 bias_sums += tl.sum(dz, 1)
     places = (part * bands + band) * outputs + columns
     if dbias is not None:
-        tl.store(dbias + places, bias_sums, column_inside & (strip == 0))
+        # Triton 3.9's interpreter cannot make a mask of a comparison of scalars.
+        tl.store(dbias + places, bias_sums, columns < tl.where(strip == 0, outputs, 0))
     if dweight is not None:
         target = dweight + (places * inputs)[:, None] + k[None, :]
         tl.store(target, sums, column_inside[:, None] & deep[None, :])

@@ -77,14 +77,16 @@ def _outer_product(
                 gradient = p
             else:
                 # A member with no rows here adds nothing, even if its scales are not finite.
-                used = begin < end
-                r_row = tl.load(r + group * r_group + across * r_input, across_inside & used, 0)
-                s_row = tl.load(s + group * s_group + down * s_output, down_inside & used, 0)
+                used_inputs = across < tl.where(begin < end, inputs, 0)
+                used_outputs = down < tl.where(begin < end, outputs, 0)
+                r_row = tl.load(r + group * r_group + across * r_input, used_inputs, 0)
+                s_row = tl.load(s + group * s_group + down * s_output, used_outputs, 0)
                 r_row, s_row = r_row.to(tl.float32), s_row.to(tl.float32)
                 gradient += p * s_row[:, None] * r_row[None, :]
                 if dr is not None or ds is not None:
                     w_at = weight + down[:, None] * weight_output + across[None, :] * weight_input
-                    p = tl.where(inside & used, p * tl.load(w_at, inside, 0).to(tl.float32), 0)
+                    used = used_outputs[:, None] & used_inputs[None, :]
+                    p = tl.where(used, p * tl.load(w_at, inside, 0).to(tl.float32), 0)
                 if dr is not None:
                     row = (row_slice * output_tiles + output_tile) * groups + group
                     r_sums = tl.sum(p * s_row[:, None], 0)

@@ -15,14 +15,6 @@ class Passes:
     def __init__(self, precision: str, capability: tuple[int, int]) -> None:
         self._target = Target(precision, capability)
 
-    def folds_cheaply(self, outputs: int, inputs: int) -> bool:
-        """Whether the head's arithmetic is within twice that of chunks on cuBLAS."""
-        precision, (major, _) = self._target
-        # On other cards, six products on the tensor cores hardly beat one on the float32 units.
-        has_fast_products = precision != "float32" or major in (9, 10)
-        # The backward pass computes z again for each strip of the inputs.
-        return has_fast_products and head.sizes_for(self._target, outputs, inputs).strips <= 2
-
     def forward(self, spec: Spec, operands: Operands, y: Tensor) -> None:
         x, weight, r, s, bias, routing = operands
         if spec.epilogue.fold:

@@ -28,7 +28,7 @@ class Stretch(NamedTuple):
     """Some neighbouring steps of a chain, and how their rows are cut."""
 
     steps: tuple[Step, ...]
-    first: int  # The position of the first in the chain.
+    in_blocks: bool  # Whether the groups are blocks of the user's rows, which numbers the rows.
     groups: int
     slices: int
 
@@ -45,7 +45,7 @@ def _vector(
 def _step(
     x: tensor, given: tensor, strides: tl.tuple, number: tensor, threshold: tensor,
     group: tensor, row_numbers: tensor, columns: tensor, width: tensor,
-    KIND: tl.constexpr, POSITION: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """The step's result, and its slope. That of a norm is the inverse of the deviation."""
     column_inside = columns < width
@@ -62,7 +62,7 @@ def _step(
         slope = 1 / tl.sqrt(tl.sum(centred * centred, 1) / width + number)[:, None]
         y = centred * slope
     elif KIND == "seeded dropout":
-        slope = tl.where(is_kept(given, row_numbers, columns, threshold, POSITION), number, 0)
+        slope = tl.where(is_kept(given, row_numbers, columns, threshold), number, 0)
         y = x * slope
     else:
         y, slope = activation(x, number, KIND)
@@ -76,7 +76,7 @@ def _steps(
     y_group: tensor, y_unit: tensor, y_row: tensor, y_column: tensor,
     strides: tl.tuple, numbers: tl.tuple, thresholds: tl.tuple,
     rows: tensor, groups: tensor, width: tensor, slices: tensor,
-    KINDS: tl.constexpr, FIRST: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    KINDS: tl.constexpr, IN_BLOCKS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     program, strips = tl.program_id(0).to(tl.int64), tl.cdiv(width, WIDTH)
     columns, program = span(program % strips, WIDTH), program // strips
@@ -85,13 +85,13 @@ def _steps(
     for first in range(begin, end, HEIGHT):
         positions = first + tl.arange(0, HEIGHT).to(tl.int64)
         row_inside = positions < end
+        row_numbers = group * rows + positions if IN_BLOCKS else positions * groups + group
         x_rows = x + group * x_group * x_unit + positions * x_row
         values = block_at(x_rows, row_inside, columns * x_column, column_inside).to(tl.float32)
         for i in tl.static_range(len(numbers)):
             values = _step(
                 values, tensors[i], strides[i], numbers[i], thresholds[i],
-                group, positions * groups + group, columns, width,
-                tl.constexpr(KINDS[i]), FIRST + i,
+                group, row_numbers, columns, width, tl.constexpr(KINDS[i]),
             )[0]  # fmt: skip
         at = (y + group * y_group * y_unit + positions * y_row)[:, None] + columns * y_column
         tl.store(at, values, row_inside[:, None] & column_inside[None, :])
@@ -105,7 +105,7 @@ def _steps_backward(
     y_group: tensor, y_unit: tensor, y_row: tensor, y_column: tensor,
     strides: tl.tuple, numbers: tl.tuple, thresholds: tl.tuple,
     rows: tensor, groups: tensor, width: tensor, slices: tensor,
-    KINDS: tl.constexpr, FIRST: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    KINDS: tl.constexpr, IN_BLOCKS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills whichever are there of dx, the gradients and y. dx has the strides of y."""
     program, strips = tl.program_id(0).to(tl.int64), tl.cdiv(width, WIDTH)
@@ -119,6 +119,7 @@ def _steps_backward(
     for first in range(begin, end, HEIGHT):
         positions = first + tl.arange(0, HEIGHT).to(tl.int64)
         row_inside = positions < end
+        row_numbers = group * rows + positions if IN_BLOCKS else positions * groups + group
         inside = row_inside[:, None] & column_inside[None, :]
         x_rows = x + group * x_group * x_unit + positions * x_row
         values = (block_at(x_rows, row_inside, columns * x_column, column_inside).to(tl.float32),)
@@ -126,8 +127,7 @@ def _steps_backward(
         for i in tl.static_range(len(numbers)):
             found = _step(
                 values[i], tensors[i], strides[i], numbers[i], thresholds[i],
-                group, positions * groups + group, columns, width,
-                tl.constexpr(KINDS[i]), FIRST + i,
+                group, row_numbers, columns, width, tl.constexpr(KINDS[i]),
             )  # fmt: skip
             values, slopes = values + (found[0],), slopes + (found[1],)  # noqa: RUF005
         offsets = (group * y_group * y_unit + positions * y_row)[:, None] + columns * y_column
@@ -158,7 +158,7 @@ def _steps_backward(
 
 def _described(stretch: Stretch, tensors: tuple[Tensor | None, ...], *batches: Tensor) -> Launch:
     """Each of the `batches` is (rows, groups or 1, width)."""
-    (steps, first, groups, slices), x = stretch, batches[0]
+    (steps, in_blocks, groups, slices), x = stretch, batches[0]
     rows, width = len(x), x.shape[2]
     strides: list[tuple[int, ...]] = []
     for step, given in zip(steps, tensors, strict=True):
@@ -179,7 +179,8 @@ def _described(stretch: Stretch, tensors: tuple[Tensor | None, ...], *batches: T
         tuple(s.number if p is None else 1 / (1 - p) for s, p in zip(steps, rates, strict=True)),
         tuple(int((p or 0) * (1 << 31)) for p in rates),
         rows, groups, width, slices,
-        tuple(step.kind for step in steps), first, max(_BLOCK // block_width, 1), block_width,
+        tuple(step.kind for step in steps), in_blocks,
+        max(_BLOCK // block_width, 1), block_width,
     )  # fmt: skip
     warps = 8 if block_width <= 2 * _BLOCK else 16
     return Launch(ceil_div(width, block_width) * groups * slices, numbers, warps)

@@ -18,6 +18,7 @@ from ..._core import chains
 from ..._op.chain import GELUS, Kind, Layer, Members, Step, Tensors
 from ..._torch.batching import Level, Placeholder
 from ..._torch.calls import any_autocast_enabled
+from ..._torch.names import NO_PLACEHOLDERS
 from ..containers import Args, Kwargs
 
 _MEMBERS = Members(0)
@@ -76,12 +77,6 @@ READERS: dict[object, Callable[..., _Reading | None]] = {
 }
 
 
-def may_fuse(x: Tensor) -> bool:
-    """In mixed precision a run would draw other masks of dropout than seeded programs have had."""
-    is_mixed = any_autocast_enabled() or (x.is_cpu and x.dtype is not torch.float32)
-    return not (is_mixed or chains.obstacle(x))
-
-
 class DeferredRun:
     """The calls that have returned a placeholder. `call_now` makes one that no kernel takes."""
 
@@ -124,7 +119,9 @@ class DeferredRun:
 
     def _start_at(self, x: object) -> bool:
         self.finish()
-        if not isinstance(x, Tensor) or not may_fuse(self._level.unwrapped(x)[0]):
+        if NO_PLACEHOLDERS or not isinstance(x, Tensor):
+            return False
+        if chains.obstacle(self._level.unwrapped(x)[0]):
             return False
         self._x, self._modes = x, _modes()
         return True
@@ -150,10 +147,20 @@ class DeferredRun:
             count, y = level.outside(self._as_a_chain, layers, x, tensors)
             if y is not None:
                 self.chains.append((layers, tensors))
-            for _, _, function, args, kwargs in calls[:count] if y is None else ():
-                x = self._call_now(function, (x, *args), kwargs)
+            for call in calls[:count] if y is None else ():
+                x = self._alone(call, x)
             x, calls = x if y is None else level.batched(y), calls[count:]
         return x.clone() if x is given else x  # Dropout returns an empty input as it is.
+
+    def _alone(self, call: _Call, x: Tensor) -> Tensor:
+        """A dropout draws the mask that it would draw in a chain, for a checkpoint to repeat."""
+        (step, *_), _, function, args, kwargs = call
+        if step.kind == "seeded dropout":
+            level, stacked = self._level, self._level.stacked(x)
+            factors = level.outside(chains.dropout_factors, stacked, step.number)
+            if factors is not None:
+                return self._call_now(torch.mul, (x, level.batched(factors)), {})
+        return self._call_now(function, (x, *args), kwargs)
 
     def _as_a_chain(
         self, layers: tuple[Layer, ...], x: Tensor, tensors: Tensors
@@ -161,17 +168,24 @@ class DeferredRun:
         return chains.run_first(layers, self._level.stacked(x), tensors)
 
 
-def _modes() -> tuple[bool, bool, bool]:
-    return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), any_autocast_enabled()
+_DEVICES = "cpu", "cuda"  # No run starts on any other.
+# Inference mode, gradient mode, and the dtype of autocast on each device where it is on.
+_Modes: TypeAlias = tuple[bool, bool, dict[str, torch.dtype]]
+
+
+def _modes() -> _Modes:
+    casting = filter(torch.is_autocast_enabled, _DEVICES) if any_autocast_enabled() else ()
+    dtypes = {device: torch.get_autocast_dtype(device) for device in casting}
+    return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), dtypes
 
 
 @contextlib.contextmanager
-def _restored(modes: tuple[bool, bool, bool]) -> Iterator[None]:
-    """No run starts under autocast."""
+def _restored(modes: _Modes) -> Iterator[None]:
+    is_inference, needs_gradients, dtypes = modes
     with (
-        torch.inference_mode(modes[0]),
-        torch.set_grad_enabled(modes[1]),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
+        torch.inference_mode(is_inference),
+        torch.set_grad_enabled(needs_gradients),
+        torch.autocast("cpu", dtypes.get("cpu"), enabled="cpu" in dtypes),
+        torch.autocast("cuda", dtypes.get("cuda"), enabled="cuda" in dtypes),
     ):
         yield

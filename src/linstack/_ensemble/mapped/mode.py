@@ -20,6 +20,7 @@ from .writes import NotVectorisable, Writes
 _RESHAPES: dict[object, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 _RESHAPES |= {f: f for f in (Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten)}
 _RESHAPES |= {f: f for f in (Tensor.reshape_as, Tensor.contiguous)}
+_MOVE_CHANNELS = F.conv2d, F.conv_transpose2d, F.batch_norm
 # Most calls of a model only ask about a tensor.
 _QUESTIONS: set[object] = {Tensor.dim, Tensor.size, Tensor.is_floating_point}
 _QUESTIONS |= {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "is_nested")}
@@ -79,7 +80,7 @@ class Vectorising(TorchFunctionMode):
         if function in RULES:
             result = RULES[function](self._level, *args, **kwargs)
             self.suits_plain_vmap &= not needs_its_rule(function, kwargs, result)
-            self._has_moved_channels |= function in (F.conv2d, F.batch_norm) and result is not None
+            self._has_moved_channels |= function in _MOVE_CHANNELS and result is not None
         elif function is check_padding and not self._writes.needs_gradients():
             raise NotVectorisable("nn.TransformerEncoder skips the padding when nothing trains")
         elif self._has_moved_channels and function in _RESHAPES and _is_by_shape(args, kwargs):

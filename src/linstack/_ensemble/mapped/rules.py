@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from ..._torch.batching import Level
 from ..._torch.calls import any_autocast_enabled
+from .image_rules import batch_norm, conv2d, conv_transpose2d, pooling
 from .product_rules import dot_product_attention, linear, multi_head_attention
 from .writes import NotVectorisable
 
@@ -30,61 +31,6 @@ def _embedding(level: Level, input: Tensor, weight: Tensor, **options: Any) -> T
     if padding is not None and y.requires_grad:
         y = torch.where((index == range(size)[padding])[..., None], y.detach(), y)
     return level.batched(y.view(level.members, *input.shape, weight.shape[1]))
-
-
-def _side_by_side(level: Level, images: Tensor) -> Tensor:
-    """As one batch, with the members' channels in a row."""
-    return level.stacked(images).transpose(0, 1).flatten(1, 2)
-
-
-def _apart(level: Level, images: Tensor) -> Tensor:
-    return level.batched(images.unflatten(1, (level.members, -1)), 1)
-
-
-def _conv2d(
-    level: Level,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor | None:
-    """On a CPU, convolutions with groups and pooling are much faster with the channels last."""
-    if not (level.holds(weight) and input.is_cpu and input.dim() == 4 and input.numel()):
-        return None
-    x = input
-    if level.holds(input) or groups > 1:
-        x, groups = _side_by_side(level, input), groups * level.members
-    # Unlike `contiguous`, this also sets the stride of a single channel, by which torch decides.
-    weight = level.stacked(weight).flatten(0, 1).to(memory_format=torch.channels_last)
-    bias = bias if bias is None else level.stacked(bias).flatten()
-    return _apart(level, F.conv2d(x, weight, bias, stride, padding, dilation, groups))
-
-
-def _pooling(
-    function: Any, level: Level, input: Tensor, *args: Any, **kwargs: Any
-) -> Tensor | None:
-    if not (level.holds(input) and input.dim() == 4 and input.stride(1) == 1):
-        return None
-    return _apart(level, function(_side_by_side(level, input), *args, **kwargs))
-
-
-def _batch_norm(level: Level, input: Tensor, *statistics: Any, **options: Any) -> Tensor | None:
-    """One call of torch's kernel. vmap takes three, and fails on an input of lower precision."""
-    vectors = *statistics, options["weight"], options["bias"]
-    if (
-        input.dim() < 2
-        or not input.numel()
-        or not all(t is None or level.holds(t) for t in vectors)
-    ):
-        return None
-    mean, variance, weight, bias = (t if t is None else level.stacked(t) for t in vectors)
-    options |= {"weight": weight if weight is None else weight.flatten()}
-    options |= {"bias": bias if bias is None else bias.flatten()}
-    running: Any = (t if t is None else t.view(-1) for t in (mean, variance))
-    return _apart(level, F.batch_norm(_side_by_side(level, input), *running, **options))
 
 
 def _in_the_inputs_dtype(
@@ -129,11 +75,12 @@ RULES: dict[object, Callable[..., object]] = {
     F.linear: linear,
     F.multi_head_attention_forward: multi_head_attention,
     F.embedding: _embedding,
-    F.conv2d: _conv2d,
+    F.conv2d: conv2d,
+    F.conv_transpose2d: conv_transpose2d,
     F.scaled_dot_product_attention: dot_product_attention,
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
-    F.batch_norm: _batch_norm,
+    F.batch_norm: batch_norm,
     **{norm: functools.partial(_in_the_inputs_dtype, norm) for norm in _OTHER_NORMS},
     **{f: functools.partial(_refused, f.__name__) for f in _WRONG_UNDER_VMAP if f},
-    **{pool: functools.partial(_pooling, pool) for pool in _POOLS},
+    **{pool: functools.partial(pooling, pool) for pool in _POOLS},
 }

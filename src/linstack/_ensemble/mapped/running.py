@@ -10,7 +10,7 @@ from torch import nn
 from ..._core.journal import note
 from ..._torch.batching import ends_a_recomputation, has_saved_tensors_hooks
 from ..._torch.calls import is_traced
-from ..._torch.names import MISSING
+from ..._torch.names import NO_VMAP
 from ..hooks import _KeepBuffers
 from ..picks import Pick
 from ..references import Cache
@@ -107,8 +107,8 @@ class Runner(Cache):
 
 def standing_obstacle(survey: Survey) -> str | None:
     """What keeps any call from being vectorised."""
-    if MISSING:
-        return f"this version of torch lacks {MISSING}"
+    if NO_VMAP:
+        return NO_VMAP
     if keys := survey.differing_state():
         return f"{_OWN_STATE} in {survey.label(keys[0])}"
     return survey.obstacle

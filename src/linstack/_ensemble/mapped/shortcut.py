@@ -3,7 +3,7 @@
 That code is known to do nothing else, and it would take longer than the chain of a small batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch import Tensor
 from ..._core import chains
 from ..._op.chain import Layer
 from ..._torch.modules import any_global_hook
+from ..._torch.patches import patched_function
 from ..picks import Pick
-from .deferred import may_fuse
 from .request import Request
 from .storage import Key
 
@@ -20,13 +20,16 @@ from .storage import Key
 class Shortcut(NamedTuple):
     layers: tuple[Layer, ...]
     keys: Sequence[Key | None]  # The tensor of each step.
+    classes: Set[type]  # Those of the model's modules.
 
     def run(
         self, request: Request, stacked: dict[Key, Tensor], members: int, pick: Pick | None
     ) -> Tensor | None:
         """None if this call must take the usual way."""
         x = only_input(request)
-        if x is None or not may_fuse(x) or any_global_hook():
+        if x is None or chains.obstacle(x) or any_global_hook():
+            return None
+        if any(map(patched_function, self.classes)):
             return None
         tensors = [key and stacked[key] for key in self.keys]
         is_flipped = False

@@ -109,7 +109,8 @@ class Attempt:
             layers, tensors = mode.chains[0]
             keys = {id(self._picked[id(tensor)]): key for key, tensor in self._tensors.items()}
             if isinstance(output, Tensor) and all(t is None or id(t) in keys for t in tensors):
-                survey.shortcut = Shortcut(layers, [keys.get(id(t)) for t in tensors])
+                classes = {type(module) for module in survey.stacked.modules()}
+                survey.shortcut = Shortcut(layers, [keys.get(id(t)) for t in tensors], classes)
         return unbatched_outputs(level, output, survey.shared)
 
     def keep(self) -> None:
