@@ -2,12 +2,16 @@
 
 import copy
 import dataclasses
+import functools
+import itertools
 import random
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.distributions import Normal
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -256,6 +260,52 @@ def _around(trunk):
     return lambda: nn.Sequential(trunk, nn.Linear(4, 2))
 
 
+def _sums(m, x):
+    return m.a(x) + m.buffer.add_(m.b(x).detach().mean(0))
+
+
+def _tied_through_memory():
+    model = Made(lambda m, x: m.b(m.a(x)))
+    model.b.weight = nn.Parameter(model.a.weight.t())
+    return model
+
+
+def _one_after_another(build):
+    return lambda: functools.partial(next, map(build, itertools.count()))
+
+
+def _configured(k):
+    config = SimpleNamespace(path=f"run-{k}", gain=2.0, sizes=[4, 4])
+    return Made(lambda m, x: m.a(x) * m.config.gain * len(m.config.sizes), config=config)
+
+
+def _of_width(k):
+    return nn.Sequential(nn.Linear(4, 3 + k), nn.Linear(3 + k, 2))
+
+
+def _with_one_count():
+    count = itertools.count()
+    return lambda: Made(lambda m, x: m.a(x) * min(next(m.count), 20), count=count)
+
+
+def _counts_in_a_closure():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        return (calls := calls + 1)
+
+    return Made(lambda m, x: m.a(x) * m.count(), count=count)
+
+
+def _draws_from_a_generator(m, x):
+    return m.a(x) + torch.randn(4, generator=torch.Generator().manual_seed(3))
+
+
+def _fills_a_scalar(m, x):
+    return m.a(x) * torch.tensor(5.0).index_fill(0, torch.tensor([0]), m.b.bias[0].detach())
+
+
 class Case(NamedTuple):
     builder: object  # It returns a function that builds one model.
     inputs: object = lambda: (torch.randn(ROWS, 4),)
@@ -312,37 +362,43 @@ ZOO = {
     "later write": _made(_writes_later),
     "computed weight": _made(lambda m, x: F.linear(x, m.b(m.a(x)))),
     "structures": _made(lambda m, x: (Prediction(m.a(x), {"x": x, "none": None}), [m.a.bias, 3])),
-    "buffers": _made(_averages, buffer=torch.zeros(4), buffer_2=torch.ones(4)),
-    "counter": _made(_counts, calls=0),
-    "carried tensor": _made(_carries, last=None),
+    "buffers": _made(
+        _averages, "its own attributes", buffer=torch.zeros(4), buffer_2=torch.ones(4)
+    ),
+    "counter": _made(_counts, "its own attributes", calls=0),
+    "carried tensor": _made(_carries, "its own attributes", last=None),
     "last column": _made(lambda m, x: m.a(x).select_scatter(m.b(x)[:, 0], 1, -1), "select_scatter"),
     "own mask": _made(_builds_a_mask),
-    "clamped weight": _made(_clamps_its_weight),
+    "clamped weight": _made(_clamps_its_weight, "writes to weight of Linear"),
     "weight norm": _of(lambda: _with(parametrizations.weight_norm)),
-    "pruned": _of(lambda: _with(lambda layer: prune.l1_unstructured(layer, "weight", 0.5))),
+    "pruned": _of(
+        lambda: _with(lambda layer: prune.l1_unstructured(layer, "weight", 0.5)), told="a hook"
+    ),
     "shared trunk": Case(lambda: _around(nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)))),
-    "shared statistics": Case(lambda: _around(nn.BatchNorm1d(4)), told="shared tensor"),
+    "shared statistics": Case(lambda: _around(nn.BatchNorm1d(4)), told="shared by them"),
     "shared counter": Case(lambda: _around(Made(_counts, calls=0)), told="shared module"),
     "lstm": _of(
         lambda: Made(_recurs, rnn=nn.LSTM(4, 4), norm=nn.BatchNorm1d(4), state=None),
-        told=r"rnn \(LSTM\)",
+        told="its own attributes",
     ),
-    "branch": _made(_branches, "branches on the values"),
-    "caught error": _made(_catches, "reads them into Python"),
-    "cumulative average": _of(lambda: nn.BatchNorm1d(4, momentum=None), told="BatchNorm1d"),
+    "branch": _made(_branches, "(branches on the values|different calls)"),
+    "caught error": _made(_catches, "different calls"),
+    "cumulative average": _of(
+        lambda: nn.BatchNorm1d(4, momentum=None), told="reads them into Python"
+    ),
     "spectral norm": _of(lambda: _with(parametrizations.spectral_norm), told="vmap cannot run"),
-    "list": _made(_remembers, "changes a list", history=[]),
-    "arrays": _made(_in_arrays, "writes to", notes={"seen": np.zeros(1), "sum": torch.zeros(())}),
-    "limited weight": _made(_limits_its_weight, "vmap cannot run"),
-    "gradient hook": _made(_halves_a_gradient, "vmap cannot run"),
-    "own gradient": _made(_differentiates, "writes to an input"),
-    "transform": _made(lambda m, x: torch.vmap(m.a)(x), "transform"),
-    "function": _made(lambda m, x: _Reverse.apply(m.a(x)), "vmap cannot run"),
-    "checkpoint": _made(
-        lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "(checkpointing|vmap)"
+    "list": _made(_remembers, "its own attributes", history=[]),
+    "arrays": _made(
+        _in_arrays, "its own attributes", notes={"seen": np.zeros(1), "sum": torch.zeros(())}
     ),
+    "limited weight": _made(_limits_its_weight, "(vmap cannot run|writes to weight)"),
+    "gradient hook": _made(_halves_a_gradient, "register_hook"),
+    "own gradient": _made(_differentiates, "requires_grad_"),
+    "transform": _made(lambda m, x: torch.vmap(m.a)(x), "torch.func"),
+    "function": _made(lambda m, x: _Reverse.apply(m.a(x)), "vmap cannot run"),
+    "checkpoint": _made(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "checkpointing"),
     "reentrant": _made(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "vmap cannot"),
-    "written input": _made(lambda m, x: m.a(x.detach().mul_(2).clone()), "writes to an input"),
+    "written input": _made(lambda m, x: m.a(x.detach().mul_(2).clone()), "changes an argument"),
     "written view": _of(
         lambda: Made(_writes_through_a_view, conv=nn.Conv2d(1, 2, 3)), _images, "through a view"
     ),
@@ -350,17 +406,37 @@ ZOO = {
     "numpy's random": _made(lambda m, x: m.a(x) * np.random.rand(), "another generator"),
     "own generator": _made(
         lambda m, x: m.a(x) * m.generator.random(),
-        "another generator",
+        "generator of Made",
         generator=np.random.default_rng(0),
     ),
     "idle generator": _made(lambda m, x: m.a(x), generator=np.random.default_rng(0)),
     "own objects": _of(
         lambda: Made(lambda m, x: m.a(x) * m.parts["scale"], parts={"scale": torch.randn(4)}),
-        told="state of its own in parts",
     ),
-    "helper": _of(_with_a_helper, told="keeps tensors in helper"),
+    "helper": _of(_with_a_helper, told="its own attributes"),
     "own seed": _made(_seeds_itself, "seeds"),
-    "hook": _of(_hooked, told="has a hook"),
+    "actor": _made(lambda m, x: Normal(m.a(x), m.b(x).exp() * 1e-7).rsample()),
+    "group norm": _of(lambda: nn.Sequential(nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4)), _images),
+    "running sum": _made(_sums, buffer=torch.zeros(4)),
+    "transposed tie": _of(_tied_through_memory),
+    "other rates": Case(_one_after_another(lambda k: Made(lambda m, x: m.a(x), lr=k / 10))),
+    "other origins": Case(_one_after_another(_configured)),
+    "other leaks": Case(_one_after_another(lambda k: nn.LeakyReLU(k / 9)), told="different calls"),
+    "other widths": Case(_one_after_another(_of_width), told="different calls"),
+    "other layers": Case(_one_after_another(lambda k: [nn.ReLU, nn.Tanh][k % 2]()), told="differ"),
+    "own count": _of(
+        lambda: Made(lambda m, x: m.a(x) * next(m.count), count=itertools.count()),
+        told="count of Made",
+    ),
+    "shared count": Case(_with_one_count, told="shared by them"),
+    "closure": _of(_counts_in_a_closure, told="its own attributes"),
+    "torch's generator": _made(_draws_from_a_generator, "another generator"),
+    "own bound": _made(lambda m, x: (x * 1).clamp(x - 1, m.b.bias), "vmap cannot run"),
+    "filled scalar": _made(_fills_a_scalar, "vmap"),
+    "bags": _of(lambda: nn.EmbeddingBag(9, 4), _tokens, told="vmap"),
+    "hook": _of(_hooked, told="a hook"),
 }
 if HAS_TORCHSCRIPT:
     ZOO["script"] = _made(lambda m, x: torch.jit.script(_gated)(m.a(x)), "vmap cannot run")
+# `stacked=True` refuses these.
+CANNOT_BE_STACKED = "transposed tie", "other widths"

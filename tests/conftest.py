@@ -204,3 +204,9 @@ def as_if_distributed(monkeypatch):
 def form(request):
     """Every layer, in every way of calling it."""
     return Form(request.param)
+
+
+@pytest.fixture
+def at_any_cost(monkeypatch):
+    """The models of tests are so small that an `Ensemble` would rightly loop over them."""
+    monkeypatch.setattr("linstack._ensemble.mapped.cost.Work.objection", lambda *_: None)

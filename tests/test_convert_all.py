@@ -125,7 +125,7 @@ def test_a_plain_layer_inside_a_stacked_one_is_converted_and_one_in_an_ensemble_
     stacked, ensemble = linstack.StackedLinearLayer(2, 40, 40), linstack.Ensemble([nn.Linear(4, 4)])
     stacked.gate = nn.Linear(4, 4)
     convert(nn.Sequential(stacked, ensemble), 2)
-    assert (type(stacked.gate), type(ensemble.stacked)) == (linstack.BatchLinear, nn.Linear)
+    assert (type(stacked.gate), type(ensemble[0])) == (linstack.BatchLinear, nn.Linear)
 
 
 def _convolutions():

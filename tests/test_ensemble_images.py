@@ -11,9 +11,10 @@ from torch.testing import assert_close
 
 from linstack import Ensemble
 
+from .ensembles import vectorised, ways
 from .support import threads
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.usefixtures("at_any_cost")
 
 
 def _assert_is_the_loop(models, x, thread_count):
@@ -22,13 +23,13 @@ def _assert_is_the_loop(models, x, thread_count):
     expected = torch.stack([model(wide) for model in exact])
     dy, ensemble = torch.randn(expected.shape), Ensemble(models)
     expected.backward(dy.double())
-    with threads(thread_count):
+    with threads(thread_count), ways() as said:
         y = ensemble(x.requires_grad_())
         y.backward(dy)
+    assert said == ["vectorised"] or "shared" in said[0]
     pairs = [(y, expected), (x.grad, wide.grad)]
-    for stacked, *own in zip(ensemble.parameters(), *(m.parameters() for m in exact), strict=True):
-        if stacked.requires_grad:
-            pairs.append((stacked.grad, torch.stack([each.grad for each in own])))
+    for own, wanted in zip(ensemble.parameters(), exact.parameters(), strict=True):
+        pairs += [(own.grad, wanted.grad)] if own.requires_grad else []
     for position, (found, wanted) in enumerate(pairs):
         assert (found - wanted).norm() <= 1e-3 * wanted.norm() + 2e-3, f"result {position}"
 
@@ -61,6 +62,7 @@ def _drawn_layers(draw, channels):
         followers = [
             (nn.Identity,),
             *[(nn.BatchNorm2d, channels, 0.1)] * 2,
+            (nn.GroupNorm, groups, channels, 0.1),
             (nn.InstanceNorm2d, channels, 0.1),
             (nn.AvgPool2d, 2, 1, 1),
             (nn.AdaptiveAvgPool2d, draw([1, 2])),
@@ -98,6 +100,6 @@ def test_a_shared_and_a_transposed_convolution_under_autocast():
     models = [
         nn.Sequential(nn.Conv2d(2, 3, 3), shared, nn.ConvTranspose2d(3, 2, 2)) for _ in range(2)
     ]
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), vectorised():
         expected = torch.stack([model(x) for model in models])
         assert_close(Ensemble(models)(x), expected, atol=0.02, rtol=0.02)

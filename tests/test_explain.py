@@ -120,10 +120,13 @@ class Branching(nn.Linear):
         return y if y.sum() > 0 else -y
 
 
-@pytest.mark.filterwarnings("ignore:.*member by member")
+@pytest.mark.usefixtures("at_any_cost")
 def test_an_ensemble_answers_for_its_models():
     x = torch.ones(2, 4)
-    assert _table(linstack.Ensemble([_mlp()[:2] for _ in range(3)]), x) == [("", "cpu")]
+    assert _table(linstack.Ensemble([_mlp()[:2] for _ in range(3)]), x) == [
+        ("", "cpu"),
+        ("", "vmap"),
+    ]
     assert "member by member" in _reason(
         linstack.Ensemble([Branching(4, 2), Branching(4, 2)]), "", x
     )

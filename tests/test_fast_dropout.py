@@ -189,6 +189,7 @@ def test_the_masks_of_other_containers_under_a_mode(name):
         assert_close(_step(model, x), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("at_any_cost")
 def test_the_masks_of_an_ensemble_under_a_mode():
     model = linstack.Ensemble([MODELS["plain"][0]() for _ in range(3)])
     x = torch.randn(9, 4, requires_grad=True)

@@ -406,8 +406,7 @@ def test_a_function_that_is_replaced_in_torch(monkeypatch, name, function):
     model, x = build().eval(), torch.randn(x_shape)
     fast = accelerate(copy.deepcopy(model), fast_dropout=True)
     if name == "ensemble":
-        if function not in ("linear", "tanh"):
-            pytest.skip("under a function mode, torch calls a replaced Python function twice")
+        monkeypatch.setattr("linstack._ensemble.mapped.cost.Work.objection", lambda *_: None)
         fast = linstack.Ensemble([model])
     fast(x), fast(x)
     owner = torch if function == "tanh" else nn.functional

@@ -7,6 +7,7 @@ import gc
 import io
 import math
 import pickle
+import re
 import weakref
 
 import pytest
@@ -19,6 +20,7 @@ import linstack
 from linstack import add_members, freeze, member_view, select_members
 
 from .any_models import Made
+from .ensembles import both_forms
 from .support import ran_on_a_kernel
 
 
@@ -29,9 +31,13 @@ def _plain():
 def _ensemble(kind, count):
     if kind == "stacked":
         return linstack.stack([_plain() for _ in range(count)])
-    if kind == "any":
-        return linstack.Ensemble([_plain() for _ in range(count)])
+    if kind.startswith("any"):
+        return linstack.Ensemble([_plain() for _ in range(count)], stacked=kind == "any stacked")
     return linstack.BatchEnsemble(_plain(), count, repeat_training_inputs=True, convert_layers=True)
+
+
+def _stacked_ensemble(models):
+    return linstack.Ensemble(models, stacked=True)
 
 
 def _outputs(model, x):
@@ -49,7 +55,7 @@ def _loss(model):
     return loss
 
 
-@pytest.fixture(params=["stacked", "rank-1", "any"])
+@pytest.fixture(params=["stacked", "rank-1", "any", "any stacked"])
 def kind(request):
     return request.param
 
@@ -69,13 +75,14 @@ def test_select_members(kind, model):
     for parameter in model.parameters():
         parameter.data.zero_()
     assert_close(_outputs(chosen, X), expected)
-    assert "=3" in repr(chosen)
-    assert "=5" not in repr(chosen)
+    assert re.search("=3|3 x", repr(chosen))
+    assert not re.search("=5|5 x", repr(chosen))
     rebuilt = _ensemble(kind, 3).eval()
     rebuilt.load_state_dict(chosen.state_dict())
     assert_close(_outputs(rebuilt, X), expected)
-    with pytest.raises(RuntimeError, match="checkpoint has 3 members, and the model has 5"):
-        model.load_state_dict(chosen.state_dict(), strict=False)
+    if kind != "any":  # That loads as a list does.
+        with pytest.raises(RuntimeError, match="checkpoint has 3 members, and the model has 5"):
+            model.load_state_dict(chosen.state_dict(), strict=False)
 
 
 def test_add_members(kind, model):
@@ -94,6 +101,11 @@ def test_a_member_added_after_conversion_starts_like_the_others():
     assert_close(_outputs(add_members(model, 1), X)[2], plain(X))
 
 
+# A view of an `Ensemble` is a list of its members, which the tests of that cover.
+made_of_layers = pytest.mark.parametrize("kind", ["stacked", "rank-1"])
+
+
+@made_of_layers
 def test_member_view_trains_one_member_of_the_original(model):
     view, before = member_view(model, -2), _outputs(model, X)
     assert_close(_outputs(view, X), before[3:4])
@@ -113,6 +125,7 @@ def test_member_view_trains_one_member_of_the_original(model):
 PICKS = [[3], [1, 2], [0, 4], [3, 1], [4, 0, 1], [2, 2], torch.tensor([-1, 0]), range(1, 5, 2)]
 
 
+@made_of_layers
 @pytest.mark.parametrize("members", PICKS, ids=str)
 @pytest.mark.parametrize("training", [False, True])
 def test_a_view_of_several_members_is_their_selection(kind, model, members, training):
@@ -151,6 +164,7 @@ def test_a_view_does_not_keep_its_model_alive(kind):
     assert reference() is None
 
 
+@pytest.mark.usefixtures("at_any_cost")
 def test_a_view_reaches_the_kernels_and_compiles(kind, model):
     view = member_view(linstack.accelerate(model), [4, 1])
     assert ran_on_a_kernel(_outputs(view, X))
@@ -161,6 +175,7 @@ def test_a_view_reaches_the_kernels_and_compiles(kind, model):
     assert_close(inside(X), _outputs(model, X)[[0, 2]])
 
 
+@pytest.mark.parametrize("kind", ["stacked", "rank-1", "any"])
 @pytest.mark.parametrize("members", [[2], [3, 0, 1]], ids=str)
 def test_tools_that_exchange_the_tensors_of_a_view_leave_it_whole(kind, model, members):
     view, x = member_view(model, members), X[:, None] if kind == "stacked" else X
@@ -228,11 +243,11 @@ def test_another_optional_argument_is_not_taken_for_the_subset(cls, subset, scal
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
-@pytest.mark.parametrize("build", [linstack.stack, linstack.Ensemble])
+@pytest.mark.parametrize("build", [linstack.stack, linstack.Ensemble, _stacked_ensemble])
 def test_a_sweep_equals_separate_runs(build, name):
     factors, limits = [1, 0.1, 3, 0], torch.tensor([0.5, 100, 2, math.inf])
     models, x = [_plain().double() for _ in factors], X.double()
-    together = build(models)
+    together = build(copy.deepcopy(models))
 
     def train(model, rate, outputs, clip):
         options = {"momentum": 0.9, "nesterov": True} if name == "SGD" else {"eps": 1e-4}
@@ -292,15 +307,17 @@ def test_shared_parameters_are_clipped_at_the_largest_of_the_members_norms():
     assert_close(layer.weight.grad.norm(), torch.tensor(3.0))
 
 
-def test_a_new_member_of_an_ensemble_is_drawn_by_its_layers_or_the_user_is_told():
+@both_forms
+def test_a_new_member_of_an_ensemble_is_drawn_by_its_layers_or_the_user_is_told(stacked):
     trunk = nn.Linear(4, 4)
-    before = trunk.weight.clone()
     models = [Made(None, trunk=trunk, own=nn.Parameter(torch.randn(2))) for _ in range(2)]
     with pytest.warns(UserWarning, match=r"the model \(Made\) has no reset_parameters"):
-        grown = add_members(linstack.Ensemble(models), 1).stacked
-    assert len(grown.a.bias[:, 0].unique()) == 3
-    assert torch.equal(grown.own[2], models[0].own)
-    assert torch.equal(grown.trunk.weight, before)
+        grown = add_members(linstack.Ensemble(models, stacked=stacked), 1)
+    assert len({member.a.bias[0].item() for member in grown}) == 3
+    assert torch.equal(grown[1].a.bias, models[1].a.bias)
+    assert torch.equal(grown[2].own, models[0].own)
+    assert torch.equal(grown[2].trunk.weight, trunk.weight)
+    assert grown[2].trunk is grown[0].trunk
 
 
 OPTIMIZERS = {
@@ -387,15 +404,16 @@ def test_what_is_shared_is_held_as_soon_as_a_member_is(members):
         freeze(model, optimizer, shared="no")
 
 
-@pytest.mark.filterwarnings("ignore:.*member by member")
 @pytest.mark.parametrize("batches", [0, 2])
-@pytest.mark.parametrize("kind", ["stack", "convert", "Ensemble"])
+@pytest.mark.parametrize("kind", ["stack", "convert", "Ensemble", "stacked"])
 def test_update_bn_leaves_a_frozen_member_alone(kind, batches):
     def build():
         models = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(3)]
-        model = (
-            linstack.convert(models[0], 3) if kind == "convert" else getattr(linstack, kind)(models)
-        )
+        builders = {
+            "convert": lambda each: linstack.convert(each[0], 3),
+            "stacked": _stacked_ensemble,
+        }
+        model = (builders.get(kind) or getattr(linstack, kind))(models)
         model(x + torch.randn(()))
         return model.eval()
 
@@ -478,7 +496,8 @@ def test_param_groups(kind, model):
     assert len(found) == len(names)
     decayed = {
         "stacked": ["0.weight", "3.weight"],
-        "any": ["stacked.0.weight", "stacked.3.weight"],
+        "any": [f"{member}.{layer}.weight" for member in range(5) for layer in "03"],
+        "any stacked": ["stacked.0.weight", "stacked.3.weight"],
         "rank-1": ["0.linear.weight", "3.linear.weight"],
     }
     assert [name for name, (decay, _) in found.items() if decay] == decayed[kind]
@@ -497,10 +516,11 @@ def test_each_member_is_initialised_as_a_matrix(init):
     assert_close(layer.weight.data, torch.stack([init(torch.empty(256, 64)) for _ in range(8)]))
 
 
-def test_the_layers_of_an_ensemble_are_initialised_member_by_member():
-    ensemble = linstack.Ensemble([nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)) for _ in "ab"])
-    linstack.init_members_(ensemble, nn.init.eye_)
-    assert_close(ensemble.stacked[0].weight.data, torch.eye(3).expand(2, 3, 3))
+@both_forms
+def test_the_layers_of_an_ensemble_are_initialised_member_by_member(stacked):
+    models = [nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)) for _ in "ab"]
+    linstack.init_members_(linstack.Ensemble(models, stacked=stacked), nn.init.eye_)
+    assert_close([model[0].weight.data for model in models], [torch.eye(3)] * 2)
 
 
 def _scaled(model, factors):

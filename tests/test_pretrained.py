@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import linstack
 
+from .ensembles import assert_members_equal, vectorised, with_a_twin
 from .support import ROOT, run_python
 
 TEXT = {
@@ -194,18 +195,19 @@ def test_a_view_generates_what_its_member_does(name, beams):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.usefixtures("at_any_cost")
 def test_an_ensemble_of_whole_models_is_vectorised(name):
     models, inputs = [_small(name) for _ in range(2)], ARCHITECTURES[name][1]
     for position, model in enumerate(models):
         model.name_or_path = model.config.name_or_path = f"run-{position}"
-    ensemble = linstack.Ensemble(models)
-    output, expected = ensemble(**inputs), [model(**inputs) for model in models]
+    ensemble, models = with_a_twin(models)
+    with vectorised():
+        output, expected = ensemble(**inputs), [model(**inputs) for model in models]
     assert type(output) is type(expected[0])
     logits = torch.stack([each.logits for each in expected])
     assert_close(output.logits, logits, atol=1e-4, rtol=1e-4)
     (output.logits.sin().sum() + logits.sin().sum()).backward()
-    for stacked, own in zip(ensemble.parameters(), models[1].parameters(), strict=True):
-        assert_close(stacked.grad[1], own.grad, atol=1e-3, rtol=1e-3)
+    assert_members_equal(ensemble, models, atol=1e-3, rtol=1e-3)
 
 
 def test_a_stored_conv1d_with_members():

@@ -32,7 +32,6 @@ def _entries(path):
     return stored if isinstance(stored, list) else [stored]
 
 
-@pytest.mark.filterwarnings("ignore:.*member by member")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_modules_and_state_dicts(path):
     for stored in _entries(path):
@@ -60,7 +59,6 @@ def test_a_stack_with_tensors_of_its_own(are_fitted):
             assert_close(torch.stack(members, 1), stored["y"])
 
 
-@pytest.mark.filterwarnings("ignore:.*member by member")
 def test_ensembles_of_any_model_and_converted_attention_come_apart():
     *ensembles, converted = _entries(STORED / "any-model-0.1.pt")
     for stored in ensembles:
@@ -118,7 +116,7 @@ def test_a_pickled_optimizer_still_trains_its_model(path):
 
 def test_an_ensemble_resumes_from_state_dicts():
     stored, _ = _entries(STORED / "training" / "ensemble-0.2.pt")
-    model = linstack.Ensemble([Critic() for _ in range(3)])
+    model = linstack.Ensemble([Critic() for _ in range(3)], stacked=True)
     model.load_state_dict(stored["state_dict"])
     _assert_resumes(model, stored)
 

@@ -148,6 +148,7 @@ with warnings.catch_warnings(record=True) as said:
                 assert torch.allclose(*pair, atol=1e-4, rtol=1e-4)
     nn, x = torch.nn, torch.randn(3, 4)
     models = [nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)) for _ in range(2)]
+    models *= 20
     expected = torch.stack([model(x) for model in models])
     ys = linstack.Ensemble(models)(x), linstack.accelerate(models[0])(x)
     torch.testing.assert_close(ys, (expected, expected[0]))
@@ -175,7 +176,7 @@ _WITH_A_STAND_IN = [
         (_WITH_A_STAND_IN, "", "kernel ensemble run", None),
         (["_C._swap_tensor_impl"], "", "kernel run", None),
         (["_C._functorch._add_batch_dim"], "", "kernel run", "has no torch._C._functorch._add"),
-        (["nn.modules.module._global_backward_hooks"], "", "kernel ensemble", None),
+        (["nn.modules.module._global_backward_hooks"], "", "kernel", None),
         (["_C._len_torch_dispatch_stack"], "", "", "has no torch._C._len_torch_dispatch_stack"),
         ([], "ctypes.CDLL = lambda path: object()", "", "does not lend its threads"),
         (["Tensor.__dlpack_c_exchange_api__"], "", "", "does not lend its threads or its tensors"),

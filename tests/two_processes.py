@@ -181,14 +181,21 @@ def train_ensemble(model, rows=slice(None)):
     return _values(model.parameters())
 
 
-def any_models(build):
+def any_models(kind):
     torch.manual_seed(0)
-    return linstack.Ensemble([build() for _ in range(3)])
+    build, stacked = kind
+    return linstack.Ensemble([build() for _ in range(3)], stacked=stacked)
+
+
+def _with_a_norm():
+    return nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, 2))
 
 
 ANY_MODELS = {
-    "vectorised": lambda: nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)),
-    "in turn": lambda: nn.LSTM(4, 2),
+    "vectorised": (_with_a_norm, False),
+    "vectorised, stacked": (_with_a_norm, True),
+    "in turn": (lambda: nn.LSTM(4, 2), False),
+    "in turn, stacked": (lambda: nn.LSTM(4, 2), True),
 }
 AROUND_ANY_MODELS = ["DDP", "DDP compiled", "FSDP2"]
 
@@ -197,9 +204,8 @@ def train_any_models(model, rows=slice(None)):
     """With a rate and a clipping norm for each member."""
     x = torch.randn(ROWS, 1, 4, generator=torch.Generator().manual_seed(1))[rows].transpose(0, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with linstack.scale_lr(model, optimizer, [1, 0.5, 2]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LSTM.* member by member")
-        for _ in range(2):
+    with linstack.scale_lr(model, optimizer, [1, 0.5, 2]), linstack.use_backend("cpu"):
+        for _ in range(3):
             optimizer.zero_grad()
             tensors_in(model(x))[0].square().mean().backward()
             linstack.clip_grad_norm_(model, [1e-3, 9, 1e-2])

@@ -50,11 +50,11 @@ def check_module(model: object) -> None:
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
 
 
-def checked_models(models: Iterable[_Model]) -> list[_Model]:
+def checked_models(models: Iterable[_Model], allows_none: bool = False) -> list[_Model]:
     if isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList):
         raise TypeError(f"expected several models, got one {type(models).__name__}")
     models = list(models)
-    if not models:
+    if not (models or allows_none):
         raise ValueError("expected at least one model, got none")
     for model in models:
         check_module(model)

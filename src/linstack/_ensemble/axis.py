@@ -59,6 +59,12 @@ def member_tensors(
             yield from module._inner_tensors()
 
 
+def owners(model: nn.Module) -> dict[Tensor, int]:
+    """The tensors that belong to one member as a whole, as those of an `Ensemble`'s models do."""
+    layers = (module for module in outer_modules(model).values() if isinstance(module, HasMembers))
+    return {tensor: member for layer in layers for tensor, member in layer._owners().items()}
+
+
 def member_counts(model: nn.Module, views: bool = False) -> set[int]:
     """The numbers of members that linstack's layers in `model` have."""
     counts = {len(tensor) for _, _, tensor in member_tensors(model, views)}

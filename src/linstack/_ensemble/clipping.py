@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._arguments.checks import amount_for_each, check_amount, check_module, label
 from . import shards
-from .axis import member_tensors
+from .axis import member_tensors, owners
 from .foreign import count_with_foreign, known_layers
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm
@@ -56,19 +56,30 @@ def clip_grad_norm_(model: nn.Module, max_norm: float | Sequence[float] | Tensor
         for tensor in with_members
         if tensor.grad is not None
     )
-    norms = torch.zeros(count, device=next((t.device for t in with_members), None))
-    if layouts:
-        norms = _combined([_member_norms(gradients, count) for gradients in layouts])
+    owner_of = owners(model)
+    shared: list[Tensor] = []
+    own: list[list[Tensor]] = [[] for _ in range(count)]
+    for parameter in model.parameters():
+        if parameter not in with_members and parameter.grad is not None:
+            (own[owner_of[parameter]] if parameter in owner_of else shared).append(parameter)
+    zeros = torch.zeros(count, device=next((t.device for t in (*with_members, *owner_of)), None))
+    parts = [_member_norms(gradients, count) for gradients in layouts]
+    if any(own):
+        parts.append(
+            torch.stack([_norm(each).to(zeros.device) if each else zeros[0] for each in own])
+        )
+    norms = _combined(parts) if parts else zeros
 
-    shared = [p for p in model.parameters() if p not in with_members and p.grad is not None]
     if shared:
-        _clip_together(shared, max(limits) if is_for_each else limits)
+        _clip_together(shared, max(limits) if is_for_each else limits, _norm(shared))
+    for member, each in enumerate(own):
+        _clip_together(each, limits[member] if is_for_each else limits, norms[member])
     limits = norms.new_tensor(limits) if is_for_each else limits
     factors = (limits / (norms + 1e-6)).clamp(max=1)  # as in torch
     for gradients in layouts:
-        own = factors[_rows(gradients[0])]
+        rows = factors[_rows(gradients[0])]
         for part in map(shards.local, gradients):
-            part.mul_(own.to(part.device).view(-1, *[1] * (part.dim() - 1)))
+            part.mul_(rows.to(part.device).view(-1, *[1] * (part.dim() - 1)))
     return norms
 
 
@@ -121,10 +132,13 @@ def _member_norms(gradients: list[Tensor], count: int) -> Tensor:
     return shards.summed(squares, like=gradients[0]).sqrt()
 
 
-def _clip_together(parameters: list[nn.Parameter], max_norm: float) -> None:
-    """`nn.utils.clip_grad_norm_`, which refuses sharded parameters beside ordinary ones."""
+def _norm(parameters: list[Any]) -> Tensor:
+    """Torch's functions for clipping refuse sharded parameters beside ordinary ones."""
     layouts = shards.by_layout(parameters)
     norms = [nn.utils.get_total_norm([p.grad for p in own]) for own in layouts]  # type: ignore[misc]
-    total = _combined([shards.whole(norm) for norm in norms])
-    for own in layouts:
-        nn.utils.clip_grads_with_norm_(own, max_norm, total)
+    return _combined([shards.whole(norm) for norm in norms])
+
+
+def _clip_together(parameters: list[Any], max_norm: float, norm: Tensor) -> None:
+    for own in shards.by_layout(parameters):
+        nn.utils.clip_grads_with_norm_(own, max_norm, norm)

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._torch import pytrees
+
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Arguments = tuple[Args, Kwargs]
@@ -18,27 +20,35 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
     """The same for everything that is no container.
 
-    Unlike torch's pytrees, it sees into any mapping and dataclass, such as a tokenizer's output.
+    Besides torch's pytrees, it sees into any mapping and dataclass, such as a tokenizer's output.
     """
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value)):
         return function(value)
+
+    def mapped(item: Any) -> Any:
+        return map_leaves(function, item, is_leaf)
+
     if isinstance(value, (list, tuple)):
-        items = [map_leaves(function, item) for item in value]
+        items = [mapped(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if type(value) is dict:
-        return {key: map_leaves(function, item) for key, item in value.items()}
+        return {key: mapped(item) for key, item in value.items()}
+    if not isinstance(value, dict) and pytrees.is_registered(value):
+        return pytrees.map_children(mapped, value)
     if isinstance(value, MutableMapping):
         value = copy.copy(value)
         for key in list(value):
-            value[key] = map_leaves(function, value[key])
+            value[key] = mapped(value[key])
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, map_leaves(function, getattr(value, field.name)))
+            object.__setattr__(value, field.name, mapped(getattr(value, field.name)))
         return value
     return function(value)
 
@@ -62,4 +72,6 @@ def tensors_in(value: object) -> list[Tensor]:
         return [tensor for item in value for tensor in tensors_in(item)]
     if isinstance(value, Distribution) or dataclasses.is_dataclass(value):
         value = getattr(value, "__dict__", ())
-    return tensors_in(list(value.values())) if isinstance(value, Mapping) else []
+    if isinstance(value, Mapping):
+        return tensors_in(list(value.values()))
+    return tensor_leaves(value) if pytrees.is_registered(value) else []

@@ -35,6 +35,9 @@ def copy_with(model: Model, replacements: dict[int, Any]) -> Model:
     original's layers. Here they lead to the copy's own.
     """
     owned = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
+    # The members of a stacked Ensemble are its items, but not its children.
+    items = [item for m in model.modules() if isinstance(m, nn.ModuleList) for item in m]
+    owned |= {id(module) for item in items if item is not None for module in item.modules()}
     return copy_of_part(model, replacements, owned)
 
 
@@ -79,7 +82,9 @@ def copy_of_part(whole: _Part, replacements: dict[int, Any], owned: Container[in
 
 
 def _has_a_history(value: Any, replaced: Container[int]) -> bool:
-    return is_a(value, Tensor) and id(value) not in replaced and value.grad_fn is not None
+    if not is_a(value, Tensor) or id(value) in replaced or isinstance(value, nn.Parameter):
+        return False
+    return value.grad_fn is not None
 
 
 def _carried(path: str, value: object) -> list[Named]:

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from .._arguments.indices import IndexLike
 from . import shards
-from .axis import outer_modules
+from .axis import owners
 from .foreign import count_with_foreign
 from .hooks import AfterLoading, _KeepBuffers
-from .mapped.module import Ensemble
 from .members import chosen_members
 from .step_hooks import Handle, parameters_of, tensors_with_members
 
@@ -55,8 +54,11 @@ def freeze(
     chosen = set(chosen_members("members", members, count))
     holds_shared = bool(chosen) if shared is None else shared
     with_members = tensors_with_members("freeze", model, count, optimizer)
+    own = owners(model)
 
     def frozen_rows(tensor: Tensor) -> _Rows | None:
+        if tensor in own:
+            return ... if own[tensor] in chosen else None
         if tensor not in with_members:
             return ... if holds_shared else None
         return [row for row, member in enumerate(shards.local_members(tensor)) if member in chosen]
@@ -67,22 +69,16 @@ def freeze(
         optimizer.register_step_post_hook(guard.after_step),
     ]
     stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    ensembles = [m for m in outer_modules(model).values() if isinstance(m, Ensemble)]
-    ensemble_of = {module: ensemble for ensemble in ensembles for module in ensemble.modules()}
     keeps = []
     for module in model.modules():
         buffers = [(n, b) for n, b in module.named_buffers(recurse=False) if id(b) in stored]
         if not (frozen := [(name, rows) for name, b in buffers if (rows := frozen_rows(b))]):
             continue
         keeps.append(keep := _KeepBuffers(module, frozen))
-        loaded = ensemble_of.get(module, module)
-        handles.append(loaded.register_load_state_dict_post_hook(AfterLoading(keep)))
-        if module in ensemble_of:
-            handles.append(ensemble_of[module]._keep_around_calls(keep))
-        else:
-            handles.append(module.register_forward_pre_hook(keep))
-            # Checkpointing ends a recomputation early, by an exception.
-            handles.append(module.register_forward_hook(keep, always_call=True))
+        handles.append(module.register_load_state_dict_post_hook(AfterLoading(keep)))
+        handles.append(module.register_forward_pre_hook(keep))
+        # Checkpointing ends a recomputation early, by an exception.
+        handles.append(module.register_forward_hook(keep, always_call=True))
     # The last step may have ended in an exception, and left values to put back.
     endings = [guard.after_step, *(keep.undo_reset for keep in keeps)]
     return Handle([*endings, *(handle.remove for handle in handles)])

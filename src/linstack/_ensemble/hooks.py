@@ -180,7 +180,7 @@ class _KeepBuffers:
         self._saved = [buffer[rows].clone() for buffer, rows in self._buffers()]
 
     def save(self, is_training: bool = False) -> None:
-        """A view of the owner may be in training mode when the owner is not."""
+        """A view or a member of the owner may be in training mode when the owner is not."""
         self._must_restore = is_training or (self._owner is not None and self._owner.training)
         self.undo_reset()
         if self._must_restore:

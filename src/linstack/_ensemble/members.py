@@ -59,7 +59,9 @@ def add_members(model: Model, count: int) -> Model:
     before = {id(t): t.detach().clone() for _, _, t in member_tensors(grown)}
     with torch.no_grad():
         for layer in outer_modules(grown).values():
-            if isinstance(layer, HasMembers) and count:
+            if isinstance(layer, Ensemble):
+                layer[old:].reset_parameters()
+            elif isinstance(layer, HasMembers) and count:
                 layer.reset_parameters()
         for layer, name, tensor in member_tensors(grown):
             tensor[:old] = before[id(tensor)][:old]
@@ -71,11 +73,12 @@ def add_members(model: Model, count: int) -> Model:
 def _with_rows(model: Model, rows: list[int]) -> Model:
     """A copy whose members are these."""
     check_not_sharded(model)
-    replacements = {id(t): like(t, t.detach()[rows]) for _, _, t in member_tensors(model)}
-    result = copy_with(model, replacements)
+    outer = set(outer_modules(model).values())
+    tensors = [tensor for module, _, tensor in member_tensors(model) if module in outer]
+    result = copy_with(model, {id(t): like(t, t.detach()[rows]) for t in tensors})
     for module in outer_modules(result).values():
-        if attribute := getattr(type(module), "count_attribute", None):
-            setattr(module, attribute, len(rows))
         if isinstance(module, Ensemble):
-            module._rearrange_states(rows)
+            module._keep(rows)
+        elif attribute := getattr(type(module), "count_attribute", None):
+            setattr(module, attribute, len(rows))
     return result

@@ -3,12 +3,14 @@
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from .._arguments.checks import amount_for_each
 from . import shards
+from .axis import owners
 from .foreign import count_with_foreign
 from .step_hooks import Handle, parameters_of, tensors_with_members
 
@@ -42,7 +44,8 @@ def scale_lr(
     values = amount_for_each("factors", factors, count)
     if math.inf in values:
         raise ValueError(f"expected factors to be finite, got {factors!r}")
-    scaler = _StepScaler(tensors_with_members("scale_lr", model, count, optimizer), values)
+    with_members = tensors_with_members("scale_lr", model, count, optimizer)
+    scaler = _StepScaler(dict.fromkeys(with_members) | owners(model), values)
     if isinstance(optimizer, _UNSUITED):
         warnings.warn(
             f"scale_lr scales each member's step, and under {type(optimizer).__name__} that "
@@ -55,7 +58,8 @@ def scale_lr(
 
 
 class _StepScaler:
-    def __init__(self, with_members: set[Tensor], factors: list[float]) -> None:
+    def __init__(self, with_members: dict[Tensor, int | None], factors: list[float]) -> None:
+        """Each tensor comes with its member, or with None if it has a row for each."""
         self._with_members, self._factors = with_members, factors
         self._weights: dict[object, Tensor] = {}
         self._saved: dict[Tensor, Tensor] = {}
@@ -73,8 +77,10 @@ class _StepScaler:
             torch.lerp(before, part, self._weight(parameter, part), out=part)
         self._saved = {}
 
-    def _weight(self, parameter: Tensor, part: Tensor) -> Tensor:
+    def _weight(self, parameter: Tensor, part: Tensor) -> Any:
         """It is kept, because a CUDA graph cannot hold a copy from the host."""
+        if (owner := self._with_members[parameter]) is not None:
+            return self._factors[owner]
         key = parameter, part.dtype, part.device
         if key not in self._weights:
             own = [self._factors[member] for member in shards.local_members(parameter)]

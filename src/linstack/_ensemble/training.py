@@ -95,6 +95,10 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None
         elif isinstance(module, HasMembers):
             for inner, key, tensor in module._inner_tensors():
                 matrices += tensor.unbind() if isinstance(inner, Child) and key == "weight" else ()
+            own = module._owners()
+            matrices += [
+                m.weight for m in module.modules() if isinstance(m, Child) and m.weight in own
+            ]
     if not matrices:
         others = [each.label for each in foreign_layers(layer, None) if each.tensors]
         cure = f". It does not know the matrices of {', '.join(others)}: initialise them yourself"

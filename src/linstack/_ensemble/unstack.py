@@ -16,7 +16,7 @@ from .bypass import uses_of_weights
 from .convert import OLD_SETTINGS
 from .copies import copy_with
 from .foreign import count_for_rebuilding
-from .hooks import is_ours
+from .hooks import _KeepBuffers, is_ours
 from .mapped.module import Ensemble
 from .pretrained import drop_broken_ties
 from .shards import check_not_sharded
@@ -110,6 +110,8 @@ def _member(model: nn.Module, member: int) -> nn.Module:
             if isinstance(child, BatchEnsemble) and child not in as_given:
                 setattr(module, name, child.core_model)
     for module in holder.modules():
-        if module not in as_given:
+        if module in as_given:
+            remove_hooks(module, lambda hook: isinstance(hook, _KeepBuffers))
+        else:
             drop_broken_ties(module)
     return holder[0]

@@ -40,6 +40,7 @@ def member_view(model: Model, member: IndexLike) -> Model:
 
     Its gradients go to `model`, and hooks on `model` run in it too. The other members get gradients
     of zero, but weight decay and momentum still move them: `freeze` them. Save `model` itself.
+    A view of an `Ensemble` is an `Ensemble` of some of the same modules, as a slice is.
     Where `model` takes and returns (..., S, C), a view of K members takes and returns (..., K, C).
 
     Args:
@@ -53,6 +54,8 @@ def member_view(model: Model, member: IndexLike) -> Model:
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(member_view)(model, member)
+    if isinstance(model, Ensemble):
+        return model._view(some_members("member", member, len(model)))  # type: ignore[return-value]
     outline = _OUTLINES.get(model) if isinstance(model, nn.Module) else None
     if outline is None or outline.watch.has_changed():
         outline = _outline_of(model)
@@ -62,11 +65,12 @@ def member_view(model: Model, member: IndexLike) -> Model:
     replicas = replicas_of(modules)
     for module, names, links in zip(modules, outline.names, outline.links, strict=True):
         replica = replicas[id(module)]
+        if isinstance(module, Ensemble):
+            vars(replica).update(vars(module._view(pick.members)))
+            continue
         if attribute := getattr(type(module), "count_attribute", None):
             vars(replica)[attribute] = len(pick.members)
-        if isinstance(replica, Ensemble):
-            vars(replica).update({"_pick": pick, IS_A_VIEW: True})
-        elif names is not None:
+        if names is not None:
             _show_only(replica, names, pick)
         if links:
             copies = copied_lists(links, replicas)

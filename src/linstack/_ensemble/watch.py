@@ -1,78 +1,61 @@
 """Notices what a call changes in Python objects: attributes, lists, and generators of numbers."""
 
 import argparse
+import contextlib
 import itertools
 import operator
 import pickle
 import random
 import sys
 import types
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._torch.batching import version
-from .references import Named, attributes, global_data, is_a, parts, reachable
-from .state import CONTAINERS, is_the_users, items_of, refill
+from .references import Named, attributes, is_a, parts, reachable
+from .state import CONTAINERS, is_the_users
 
 _DEEPEST_IN_A_SHARED_OBJECT = 1
 
 
 class Watch:
-    """Remembers which objects some containers hold. A check takes a few nanoseconds for each."""
+    """Remembers which objects some containers hold. A check takes a few nanoseconds for each.
 
-    def __init__(self, containers: Iterable[Any]) -> None:
-        self._views = [dict.values(c) if isinstance(c, dict) else c for c in containers]
+    It also notices new values in the tensors, arrays and generators that are listed.
+    """
+
+    def __init__(self, containers: Iterable[Any], with_values: Iterable[Any] = ()) -> None:
+        containers = list(containers)
+        # Most tables of a module are empty.
+        self._empty = [c for c in containers if not c]
+        self._views = [dict.values(c) if isinstance(c, dict) else c for c in containers if c]
         self._items = list(itertools.chain.from_iterable(self._views))
+        self._with_values = list(with_values)
+        self._values = list(map(value_of, self._with_values))
+
+    def __len__(self) -> int:
+        return len(self._items)
 
     def has_changed(self) -> bool:
         items = list(itertools.chain.from_iterable(self._views))
-        return len(items) != len(self._items) or not all(map(operator.is_, items, self._items))
+        if len(items) != len(self._items) or not all(map(operator.is_, items, self._items)):
+            return True
+        return any(self._empty) or self._values != [*map(value_of, self._with_values)]
 
 
-class UndoableWatch(Watch):
-    def __init__(self, containers: list[Any]) -> None:
-        super().__init__(containers)
-        self._contents = [(container, items_of(container)) for container in containers]
+class Contents:
+    """A cell of a closure, as a container of one object or none."""
 
-    def additions(self) -> list[object]:
-        """What the containers hold now, and did not before."""
-        before = set(map(id, self._items))
-        return [item for view in self._views for item in view if id(item) not in before]
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell = cell
 
-    def undo(self) -> None:
-        for container, items in self._contents if self.has_changed() else ():
-            refill(container, items)
-
-
-class DeepWatch(Watch):
-    """This also notices new values in the tensors, arrays and generators among some objects."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        super().__init__(containers_among(objects))
-        self._objects = [each for each in objects if value_of(each) is not None]
-        self._values = list(map(value_of, self._objects))
-
-    def has_changed(self) -> bool:
-        return super().has_changed() or self._values != list(map(value_of, self._objects))
-
-
-class DrawWatch(Watch):
-    """Notices a draw from the generators of Python and NumPy, or from some others."""
-
-    def __init__(self, generators: list[object]) -> None:
-        self._generators = generators
-        self._states = self._read()
-
-    def _read(self) -> list[object]:
-        numpy = sys.modules.get("numpy.random")
-        of_numpy = numpy and pickle.dumps(numpy.get_state(legacy=False))
-        return [random.getstate(), of_numpy, *map(value_of, self._generators)]
-
-    def has_changed(self) -> bool:
-        return self._read() != self._states
+    def __iter__(self) -> Iterator[Any]:
+        with contextlib.suppress(ValueError):
+            return iter([self._cell.cell_contents])
+        return iter(())
 
 
 def state_in(value: object, stops: Container[int], shared: Container[int] = ()) -> list[Any]:
@@ -108,17 +91,6 @@ def containers_among(objects: Iterable[Any]) -> list[Any]:
     return [part for pair in found for part in pair if is_a(part, CONTAINERS)]
 
 
-def containers_around(functions: Iterable[Any], classes: Iterable[Any]) -> list[Any]:
-    """The lists and the like that this code names directly, in a closure, a class or a global."""
-    classes = {cls for cls in classes if is_the_users(cls.forward)}
-    values = [value for cls in classes for value in vars(cls).values()]
-    for function in (*functions, *(cls.forward for cls in classes)):
-        if is_a(function, types.FunctionType):
-            values += [value for cell in function.__closure__ or () for _, value in parts("", cell)]
-            values += [value for _, value in global_data(function)]
-    return list({id(value): value for value in values if is_a(value, CONTAINERS)}.values())
-
-
 def is_generator(value: object) -> bool:
     numpy = sys.modules.get("numpy.random")
     kinds = (numpy.Generator, numpy.RandomState) if numpy else ()
@@ -138,4 +110,6 @@ def value_of(thing: Any) -> object:
         return thing.get_state().tolist()
     if is_array(thing):
         return thing.shape, thing.dtype, thing.tobytes()
+    if is_a(thing, itertools.count):
+        return repr(thing)
     return pickle.dumps(thing) if is_generator(thing) else None

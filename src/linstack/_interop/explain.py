@@ -113,7 +113,7 @@ class _Recorder:
 
     def call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         is_followed = journal.notes is self.notes and id(module) in self._names
-        # An Ensemble calls copies of its modules, and answers for them.
+        # An Ensemble answers for its members.
         if not is_followed or any(isinstance(call.module, Ensemble) for call in self._calls):
             return original(module, *args, **kwargs)
         self._take_notes()
@@ -145,7 +145,7 @@ class _Recorder:
             declined = [each.reason for each in self._calls[-1:] if each.reason]
             reason = self._reasons.not_fused(module, caller, left_out or next(iter(declined), None))
         if reason is not None and isinstance(module, Ensemble):
-            call.entries.clear()  # They may be of an attempt that was undone.
+            call.entries.clear()  # They are of the members' own layers.
         if reason is not None:
             call.entries.insert(0, self._entry((module,), None, reason))
         if self._calls:

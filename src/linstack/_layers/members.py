@@ -10,7 +10,7 @@ class HasMembers(nn.Module):
     """A layer whose own parameters and buffers, not its children's, have a row for each member."""
 
     count_attribute: ClassVar[str] = "n_stacks"
-    # An `Ensemble` has the members' tensors in its children. It lists them in `_inner_tensors`.
+    # An `Ensemble` has the members' tensors in its children. See the next two methods.
     _holds_whole_models: ClassVar[bool] = False
 
     @property
@@ -18,8 +18,12 @@ class HasMembers(nn.Module):
         return getattr(self, self.count_attribute)
 
     def _inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
-        """Each with its module and name."""
+        """The stacked tensors inside it, each with its module and name."""
         return ()
+
+    def _owners(self) -> dict[Tensor, int]:
+        """The tensors inside it that belong to a single member, each with that member."""
+        return {}
 
     def reset_parameters(self) -> None:
         raise NotImplementedError

@@ -80,20 +80,6 @@ class Placeholder(Tensor):
         self.__class__ = Tensor  # type: ignore[assignment]
 
 
-def has_saved_tensors_hooks() -> bool:
-    """Checkpointing works through such hooks."""
-    return saved_tensors_hooks() is not None
-
-
-def saved_tensors_hooks() -> object:
-    return _C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def ends_a_recomputation(error: Exception) -> bool:
-    """A checkpoint raises this once it has all the tensors that it needs."""
-    return type(error).__name__ == "_StopRecomputationError"
-
-
 def version(tensor: Tensor) -> int:
     """A number that grows when something writes to the tensor. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version

@@ -105,6 +105,20 @@ def call_changers(module: nn.Module) -> list[object]:
     return [hook for hook in found if hook is not _marker_hook]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any(hook is not _marker_hook for table in _hooks_of(module) for hook in table.values())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By TorchScript, `torch.compile` or its own `compile`."""
+    has_own_call = module.__dict__.get("_compiled_call_impl") is not None
+    return has_own_call or "_c" in module.__dict__ or "_orig_mod" in module._modules
+
+
 def hooks_by_table(module: nn.Module) -> list[tuple[str, Any]]:
     """Each table that has hooks around a call, with its name."""
     state = module.__dict__
@@ -118,6 +132,10 @@ def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str,
 
 def children_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def set_children(module: nn.Module, children: dict[str, nn.Module]) -> None:
+    module.__dict__["_modules"] = children
 
 
 def tables_of_calls(module: nn.Module) -> list[dict[Any, Any]]:
@@ -203,9 +221,9 @@ def reset_method(module: nn.Module) -> Callable[[], object] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-def forget_cached_parametrizations() -> None:
-    """Within `parametrize.cached()`, all replicas of a module would get the first one's weight."""
-    getattr(parametrize, "_cache", {}).clear()
+def caches_parametrizations() -> bool:
+    """Within `parametrize.cached()`, a copy of a module gets the weight of the original."""
+    return bool(getattr(parametrize, "_cache_enabled", True))
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, object]]:

@@ -18,6 +18,7 @@ PRIVATE_NAMES = {
     ),
     "vmap": (
         "_C._autograd._top_saved_tensors_default_hooks",
+        "_C._current_graph_task_id",
         "_C._functorch._add_batch_dim",
         "_C._functorch._unwrap_batched",
         "_C._functorch._vmap_decrement_nesting",
@@ -26,8 +27,12 @@ PRIVATE_NAMES = {
         "_C._functorch.maybe_get_level",
         "_C._functorch.pop_dynamic_layer_stack",
         "_C._functorch.push_dynamic_layer_stack",
+        "_C._is_fwd_grad_enabled",
+        "_C._len_torch_dispatch_stack",
+        "Tensor._make_wrapper_subclass",
+        "utils._python_dispatch.TorchDispatchMode",
     ),
-    "placeholders": ("_C._swap_tensor_impl", "Tensor._make_wrapper_subclass"),
+    "placeholders": ("_C._swap_tensor_impl",),
 }
 
 
@@ -50,6 +55,7 @@ NO_PLACEHOLDERS = _lack_of("placeholders")
 
 # `nn.TransformerEncoder` calls this before it leaves out the padded positions.
 check_padding = getattr(torch, "_nested_tensor_from_mask_left_aligned", None)
+weight_norm = getattr(torch, "_weight_norm", None)
 # `torch.distributions` draws with these two. We only compare with them, so None does no harm.
 sample_gamma = getattr(torch, "_standard_gamma", None)
 sample_dirichlet = getattr(torch, "_sample_dirichlet", None)

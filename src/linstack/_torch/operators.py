@@ -5,7 +5,7 @@ arguments or results change needs a new name.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -30,7 +30,3 @@ def composite(name: str, schema: str, run: Callable[..., _R]) -> Callable[..., _
     _LIBRARY.define(name + schema, tags=_TAGS)
     _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
     return getattr(torch.ops.linstack, name).default
-
-
-def add_vmap_rule(operator: Any, rule: Callable[..., object]) -> None:
-    torch.library.register_vmap(operator, rule, lib=_LIBRARY)

@@ -60,6 +60,24 @@ def while_compiling(function: Callable[..., _R], *arguments: Any) -> _R | None:
     return result
 
 
+def may_break_graph() -> bool:
+    """Under Dynamo. It may not with `fullgraph=True`, nor in an export."""
+    from torch._dynamo.comptime import comptime
+
+    result = False
+    comptime(_ask_about_breaks)
+    return result
+
+
+def _ask_about_breaks(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    if ask := getattr(context, "_i_will_not_complain_if_bc_breaks_InstructionTranslator", None):
+        root = ask().output.root_tx
+        is_whole = getattr(root, "one_graph", True) or getattr(root, "error_on_graph_break", False)
+        ask().symbolic_locals["result"] = ConstantVariable.create(not is_whole)
+
+
 def break_graph(reason: str) -> None:
     """Under Dynamo. With `fullgraph=True`, the user gets the reason in an error."""
     torch._dynamo.graph_break(msg=reason)
@@ -74,7 +92,7 @@ def _call_while_compiling(context: Any) -> None:
     if not hasattr(context, "_i_will_not_complain_if_bc_breaks_InstructionTranslator"):
         return say_once(
             f"in torch {torch.__version__}, linstack cannot look at a call while it is compiled. "
-            "An Ensemble breaks the graph, and a BatchEnsemble needs one call before compiling"
+            "A BatchEnsemble needs one call before compiling"
         )
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     frame = {"L": tracer.output.root_tx.f_locals, "G": tracer.output.root_tx.f_globals}

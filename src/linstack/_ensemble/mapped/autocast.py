@@ -14,14 +14,19 @@ from torch import Tensor
 from ..._op import caches
 from ..._torch.batching import Level
 from ..containers import Args, Arguments, Kwargs, map_tensors, tensors_in
-from ..state import same_random_numbers
+from .generators import Generators
 
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 # The list is empty until a call of that kind has been tried.
 _answer_for: Callable[[Hashable], list[torch.dtype | None]] = caches.bounded(lambda key: [])
 
 
 def cast_as_autocast_would(level: Level, function: Any, args: Args, kwargs: Kwargs) -> Arguments:
-    """For a function that writes to none of its arguments."""
+    name = getattr(function, "__name__", "")
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    if is_in_place or name in _WRITING_METHODS or kwargs.get("inplace") or "out" in kwargs:
+        return args, kwargs
     floats = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
     # A scalar may be on the CPU, wherever the other tensors are.
     device = max(floats, key=Tensor.dim).device.type if floats else "meta"
@@ -42,15 +47,17 @@ def _dtype_of_autocast(
     level: Level, device: str, function: Any, arguments: Arguments
 ) -> torch.dtype | None:
     """That of the first member's result, if autocast changes it."""
-    args, kwargs = map_tensors(lambda t: level.stacked(t)[0].detach(), arguments)
+    args, kwargs = map_tensors(lambda t: level.stacked(t)[0].detach().clone(), arguments)
 
-    def dtype(is_enabled: bool) -> torch.dtype | None:
-        with contextlib.suppress(Exception), torch.autocast(device, lower, is_enabled):
-            results: list[Tensor] = tensors_in(function(*args, **kwargs))
-            return next(y.dtype for y in results if y.is_floating_point())
-        return None
+    def dtype() -> torch.dtype | None:
+        results: list[Tensor] = tensors_in(function(*args, **kwargs))
+        return next((y.dtype for y in results if y.is_floating_point()), None)
 
-    lower = torch.get_autocast_dtype(device)
-    with same_random_numbers(tensors_in((args, kwargs))):
-        with_autocast, without = dtype(True), dtype(False)
+    generators, without = Generators(t.device for t in tensors_in((args, kwargs))), None
+    with_autocast = dtype()
+    # Without autocast, the dtypes of the arguments may not fit together.
+    with contextlib.suppress(RuntimeError), torch.autocast(device, enabled=False):
+        without = dtype()
+    if generators.have_moved():
+        generators.restore()
     return with_autocast if with_autocast != without else None

@@ -83,7 +83,6 @@ class DeferredRun:
     def __init__(self, level: Level, call_now: Callable[[Any, Args, Kwargs], Any]) -> None:
         self._level, self._call_now = level, call_now
         self._calls: list[_Call] = []
-        self.chains: list[tuple[tuple[Layer, ...], Tensors]] = []  # Those that a kernel has run.
         # Each call's result, for as long as the model holds it and nothing has overwritten it.
         self._results: list[weakref.ref[Placeholder] | None] = []
 
@@ -107,7 +106,7 @@ class DeferredRun:
                 tensor = self._level.stacked(tensor)
             tensors.append(tensor)
         last = self._results[-1] if self._calls else None
-        if last is None or last() is not x or self._modes != _modes():
+        if last is None or last() is not x or self._modes != current_modes():
             if not (may_start_a_run and self._start_at(x)):
                 return None
         elif is_in_place:
@@ -123,7 +122,7 @@ class DeferredRun:
             return False
         if chains.obstacle(self._level.unwrapped(x)[0]):
             return False
-        self._x, self._modes = x, _modes()
+        self._x, self._modes = x, current_modes()
         return True
 
     def finish(self) -> None:
@@ -133,7 +132,7 @@ class DeferredRun:
         calls, results, x, start = self._calls, self._results, self._x, 0
         self._calls, self._results = [], []
         del self._x
-        with contextlib.nullcontext() if self._modes == _modes() else _restored(self._modes):
+        with in_modes(self._modes):
             for end, reference in enumerate(results, 1):
                 if reference is not None and (placeholder := reference()) is not None:
                     placeholder.become(self._result_of(calls[start:end], x))
@@ -145,8 +144,6 @@ class DeferredRun:
             layers = tuple([call[0] for call in calls])
             tensors = tuple([tensor for call in calls for tensor in call[1]])
             count, y = level.outside(self._as_a_chain, layers, x, tensors)
-            if y is not None:
-                self.chains.append((layers, tensors))
             for call in calls[:count] if y is None else ():
                 x = self._alone(call, x)
             x, calls = x if y is None else level.batched(y), calls[count:]
@@ -170,18 +167,22 @@ class DeferredRun:
 
 _DEVICES = "cpu", "cuda"  # No run starts on any other.
 # Inference mode, gradient mode, and the dtype of autocast on each device where it is on.
-_Modes: TypeAlias = tuple[bool, bool, dict[str, torch.dtype]]
+_Modes: TypeAlias = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...]]
 
 
-def _modes() -> _Modes:
+def current_modes() -> _Modes:
     casting = filter(torch.is_autocast_enabled, _DEVICES) if any_autocast_enabled() else ()
-    dtypes = {device: torch.get_autocast_dtype(device) for device in casting}
+    dtypes = tuple([(device, torch.get_autocast_dtype(device)) for device in casting])
     return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), dtypes
+
+
+def in_modes(modes: _Modes) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if modes == current_modes() else _restored(modes)
 
 
 @contextlib.contextmanager
 def _restored(modes: _Modes) -> Iterator[None]:
-    is_inference, needs_gradients, dtypes = modes
+    is_inference, needs_gradients, dtypes = *modes[:2], dict(modes[2])
     with (
         torch.inference_mode(is_inference),
         torch.set_grad_enabled(needs_gradients),

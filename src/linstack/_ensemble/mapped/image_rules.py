@@ -120,3 +120,14 @@ def batch_norm(level: Level, input: Tensor, *statistics: Any, **options: Any) ->
     x = _side_by_side(level, input)
     x = _channels_first(x) if 1 in x.shape else x
     return _apart(level, F.batch_norm(x, *running, **options))
+
+
+def group_norm(
+    level: Level, input: Tensor, groups: int, weight: Any, bias: Any, eps: float
+) -> Tensor | None:
+    """With the channels last, vmap raises and torch's own kernel loses three digits."""
+    if not (level.holds(input) and input.dim() > 1 and input.numel()):
+        return None
+    x = _channels_first(_side_by_side(level, input))
+    weight, bias = (t if t is None else level.stacked(t).flatten() for t in (weight, bias))
+    return _apart(level, level.outside(F.group_norm, x, groups * level.members, weight, bias, eps))

@@ -1,67 +1,85 @@
 """Independent members of any architecture, as one module."""
 
-import contextlib
+import collections
+import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils.hooks import RemovableHandle
 
 from ..._arguments.checks import checked_models, label
-from ..._layers.members import HasMembers, check_stored_count, like
+from ..._layers.members import HasMembers, check_stored_count
 from ..._torch.calls import never_compiled
-from ..._torch.modules import reset_method, tables
-from ..._torch.tracing import break_graph, while_compiling
-from ..copies import copy_of_part
-from ..hooks import _KeepBuffers
-from ..picks import Pick
-from .building import stacked_models
-from .compiled import names_to_trace, traced
-from .replica import put
+from ..._torch.modules import children_in_turn, replicas_of, reset_method, set_children
+from ..._torch.tracing import break_graph, may_break_graph
+from ..axis import IS_A_VIEW
+from ..copies import copy_with
+from .outputs import looped
 from .request import Request, mapped_request
 from .running import Runner
-from .storage import PARAMETERS, Key, Storage, all_tables, own_modules, stacked_tensors
-from .survey import Survey
+from .stacking import Stacking, shared_by, stacked_model
+from .stored import join_members, members_of_old_pickle, split_into_members
 
 
-class Ensemble(HasMembers):
-    """Copies of `models` that run side by side, for any architecture and any `forward`.
+def _unless_stacked(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def checked(self: "Ensemble", *args: Any, **kwargs: Any) -> Any:
+        if self._is_stacked:
+            raise ValueError(
+                "the members of a stacked Ensemble are fixed: make a new one with select_members "
+                "or add_members, or leave out stacked=True"
+            )
+        return method(self, *args, **kwargs)
+
+    return checked
+
+
+class Ensemble(nn.ModuleList, HasMembers):
+    """A list of your own models, of any architecture. Calling it calls them all.
 
     `ensemble(*args, **kwargs)` is `torch.stack([m(*args, **kwargs) for m in models])`, for each
-    tensor of the output. What cannot be vectorised runs member by member, with one warning. What
-    all the models share is not copied, and stays shared. Any difference in their structure or
-    settings is a `ValueError`.
+    tensor of the output. The first call of each kind watches that loop. If the members did the
+    same, and nothing but compute, such calls are vectorised where that pays. `explain` tells which.
+
+    Args:
+        stacked: Move the models' parameters and buffers into one tensor for each name. With many
+            members an optimizer's step is then much faster. Make the optimizer afterwards.
 
     Attributes:
-        stacked: A copy of one model, in which each tensor that is not shared has a leading member
-            dimension. Change settings on it, but do not call it.
+        stacked: Only with `stacked=True`. It has the layers of one model, with those tensors. A
+            setting that you change on it reaches all the members. Do not call it.
 
     Example:
-        >>> ensemble = Ensemble([torch.nn.Conv2d(3, 8, 3) for _ in range(5)])
-        >>> ensemble(torch.randn(32, 3, 9, 9)).shape
-        torch.Size([5, 32, 8, 7, 7])
-        >>> ensemble.stacked.bias.shape
+        >>> models = [torch.nn.Conv2d(3, 8, 3) for _ in range(5)]
+        >>> ensemble = Ensemble(models)
+        >>> ensemble(torch.randn(32, 3, 9, 9)).shape, ensemble[2] is models[2]
+        (torch.Size([5, 32, 8, 7, 7]), True)
+        >>> Ensemble(models, stacked=True).stacked.bias.shape
         torch.Size([5, 8])
     """
 
     count_attribute = "num_members"
     _holds_whole_models = True
-    num_members: int
     stacked: nn.Module
-    # Only a `member_view` has these. It takes the ensemble's mode until it is given one.
-    _pick: Pick | None = None
-    _mode_of_view: bool | None = None
+    # A view has these of the ensemble that it was made of.
+    _stacking: Stacking | None = None
+    _pool: list[nn.Module] | None = None
 
-    def __init__(self, models: Iterable[nn.Module]) -> None:
+    def __init__(self, models: Iterable[nn.Module], *, stacked: bool = False) -> None:
         super().__init__()
-        models = checked_models(models)
-        self.stacked, storage = stacked_models(models)
-        self._storage: tuple[Any, ...] = tuple(storage)
+        if not isinstance(stacked, bool):
+            raise TypeError(f"expected stacked to be True or False, got {stacked!r}")
+        self._hold(checked_models(models, allows_none=not stacked), stacked)
+
+    def _hold(self, models: list[nn.Module], stacked: bool) -> None:
         self._runner = Runner()
-        self.num_members, self.training = len(models), models[0].training
+        if stacked:
+            model, places = stacked_model(models)
+            self._stacking = Stacking(model, models, places)
+        set_children(self, {"stacked": model} if stacked else _numbered(models))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(Request(None, args, kwargs))
@@ -78,133 +96,159 @@ class Ensemble(HasMembers):
             >>> ensemble.map(lambda m, x: m(x).sum(1), torch.randn(5, 32, 8), in_dims=0).shape
             torch.Size([5, 32])
         """
-        return self._run(mapped_request(fn, args, in_dims, self.num_members))
+        return self._run(mapped_request(fn, args, in_dims, len(self)))
 
     def _run(self, request: Request) -> Any:
         if not is_dynamo_compiling():
             return self._run_eagerly(request)
-        # Because Dynamo sees these read, it compiles again when a member gains a state of its own.
-        sum(len(own) for own in self._stored.own)
-        is_usual = self._pick is None and not self._runner.frozen_buffers
-        names = while_compiling(names_to_trace, self, *request) if is_usual else None
-        # Dynamo cannot resume inside `try`. So after any break, this method runs uncompiled.
+        if self._stacking is None or not may_break_graph():
+            return looped(self._members(), request)
+        # Dynamo cannot resume inside `try`. So after the break, this method runs uncompiled.
         try:
-            if names is None:
-                break_graph(
-                    "this call of an Ensemble needs more than torch.vmap, so it is not traced"
-                )
-            return traced(self.stacked, names or (), request)
+            break_graph("a stacked Ensemble is faster than its compiled loop")
         finally:
             pass
 
     @never_compiled
     def _run_eagerly(self, request: Request) -> Any:
-        mode = self._mode_of_view
-        with contextlib.nullcontext() if mode is None else _in_mode(self.stacked, mode):
-            return self._runner.run(self._survey(), request, self._pick)
-
-    def _survey(self) -> Survey:
-        return self._runner.survey(self.stacked, self._stored)
+        if not (members := self._members()):
+            raise ValueError("expected at least one model in the Ensemble, got none")
+        return self._runner.run(members, self._pool, request)
 
     @property
-    def _stored(self) -> Storage:
-        return Storage(*self._storage)
+    def _is_stacked(self) -> bool:
+        return self._stacking is not None and self._pool is None
+
+    def _members(self) -> list[nn.Module]:
+        if self._stacking is None:
+            return children_in_turn(self)
+        if not is_dynamo_compiling():
+            self._stacking.pass_on_changes()
+        return self._stacking.members if self._pool is None else children_in_turn(self)
+
+    @property
+    def num_members(self) -> int:
+        return len(self)
+
+    def __len__(self) -> int:
+        return len(self._members())
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self._members())
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._view(range(len(self))[index])
+        return self._members()[index]
+
+    append, extend = _unless_stacked(nn.ModuleList.append), _unless_stacked(nn.ModuleList.extend)
+    insert = _unless_stacked(nn.ModuleList.insert)
+    __setitem__ = _unless_stacked(nn.ModuleList.__setitem__)
+    __delitem__ = _unless_stacked(nn.ModuleList.__delitem__)
+
+    def _view(self, positions: Sequence[int]) -> "Ensemble":
+        """An ensemble of some of the same modules, which shares this one's hooks and experience."""
+        view: Ensemble = replicas_of([self])[id(self)]
+        members = self._members()
+        vars(view)["_pool"] = self._pool or members
+        if self._stacking is not None:
+            vars(view)[IS_A_VIEW] = True
+        set_children(view, _numbered([members[position] for position in positions]))
+        return view
 
     def train(self, mode: bool = True) -> "Ensemble":
-        if self._pick is None:
-            return super().train(mode)
-        self.training = self._mode_of_view = mode
+        for member in self._members():
+            member.train(mode)
+        if self._stacking is not None and self._is_stacked:
+            self._stacking.show_modes()
+        self.training = mode
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "Ensemble":
+        for member in dict.fromkeys(self._members()):
+            member.apply(fn)
+        fn(self)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_runner"]
-        pick = state.pop("_pick", None)
-        return state if pick is None else state | {"_pick": list(pick.members)}
+        for name in ("_runner", "_stacking", "_pool", IS_A_VIEW):
+            state.pop(name, None)
+        if self._stacking is not None and self._is_stacked:
+            state["_rows"] = self._members(), self._stacking.places
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {k: v for k, v in state.items() if k not in ("num_members", IS_A_VIEW)}
+        storage, rows = state.pop("_storage", None), state.pop("_rows", None)
+        shown, mode = state.pop("_pick", None), state.pop("_mode_of_view", None)
         super().__setstate__(state)
         self._runner = Runner()
-        if "_pick" in state:
-            self._pick = Pick(state["_pick"])
+        if rows := rows or (storage and members_of_old_pickle(self.stacked, storage)):
+            self._stacking = Stacking(self.stacked, *rows)
+        if shown is not None:
+            vars(self).update(vars(self._view(shown)))
+        if mode is not None:
+            self.train(mode)
 
-    def extra_repr(self) -> str:
-        return f"num_members={self.num_members}"
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        members = self._members()
+        if self._is_stacked:
+            join_members(state_dict, prefix, self.stacked, len(members))
+            for name, own in self.stacked.state_dict(prefix=f"{prefix}stacked.").items():
+                if any(own.data_ptr() == t.data_ptr() for _, _, t in self._inner_tensors()):
+                    check_stored_count(name, state_dict.get(name), own)
+        else:
+            split_into_members(state_dict, prefix, members, self._pool or members)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _keep_around_calls(self, keep: _KeepBuffers) -> RemovableHandle:
-        """For `freeze`. As a hook of a module inside, it would run within vmap."""
-        handle = RemovableHandle(self._runner.frozen_buffers)
-        self._runner.frozen_buffers[handle.id] = keep
-        return handle
+    def _inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
+        return self._stacking.tensors() if self._stacking and self._is_stacked else ()
 
-    def _inner_tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
-        return ((module, key[2], tensor) for key, module, tensor in self._tensors())
+    def _owners(self) -> dict[Tensor, int]:
+        if self._is_stacked:
+            return {}
+        each = [{*member.parameters(), *member.buffers()} for member in self._members()]
+        counts = collections.Counter(tensor for own in each for tensor in own)
+        return {t: member for member, own in enumerate(each) for t in own if counts[t] == 1}
 
-    def _tensors(self) -> Iterator[tuple[Key, nn.Module, Tensor]]:
-        return stacked_tensors(own_modules(self.stacked, self._stored), self._stored)
-
-    def _rearrange_states(self, members: list[int]) -> None:
-        """For a copy whose tensors now have the rows of these members."""
-        storage = self._stored
-        places = {id(part): part for part in (*self.modules(), *self.parameters(), *storage.shared)}
-        storage.own[:] = [copy_of_part(storage.own[m], places, places) for m in members]
+    def _keep(self, positions: Sequence[int]) -> None:
+        """Hold only these members. One that comes again is copied, but for what is shared."""
+        members = self._members()
+        shared, kept = shared_by(members), []
+        for member in map(members.__getitem__, positions):
+            must_copy = self._is_stacked or member in kept
+            kept.append(copy_with(member, shared) if must_copy else member)
+        self._hold(kept, self._is_stacked)
 
     def plain_member(self, member: int) -> nn.Module:
         """It holds the very parts that the members share."""
-        storage, modules = self._stored, own_modules(self.stacked, self._stored)
-        places: dict[int, Any] = {id(thing): thing for thing in storage.shared}
-        shared = [getattr(modules[path], name) for path, name in storage.shared_tensors]
-        places |= {id(tensor): tensor for tensor in shared}
-        for _, _, tensor in self._tensors():
-            places[id(tensor)] = like(tensor, tensor.detach()[member].clone())
-        whole = self.stacked, modules, storage.own[member]
-        plain, modules, own = copy_of_part(whole, places, {*map(id, modules.values()), *places})
-        for (path, table, name), value in own.items():
-            put(all_tables(modules[path])[table], name, value)
-        return plain
+        return (
+            copy_with(self[member], shared_by(self._members())) if self._stacking else self[member]
+        )
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw each member afresh, through the `reset_parameters` of its layers."""
-        modules = own_modules(self.stacked, self._stored)
+        """Draw the members afresh, through the `reset_parameters` of their layers."""
+        shared = shared_by(self._pool or self._members())
+        before = [(t, t.clone()) for t in shared.values() if isinstance(t, Tensor)]
         missed: dict[str, None] = {}
-        shared = {id(t): t.clone() for t in (*self.parameters(), *self.buffers())}
-        tensors = list(self._tensors())
-        for _, _, tensor in tensors:
-            shared.pop(id(tensor), None)
-        for member in range(self.num_members):
-            plain = self.plain_member(member)
-            for path in reversed(modules):  # A parent may initialise its children in its own way.
-                if reset := reset_method(plain.get_submodule(path)):
+        for member in self._members():
+            # A parent may initialise its children in its own way, so it comes after them.
+            for path, module in reversed(list(member.named_modules())):
+                if reset := reset_method(module):
                     reset()
-            for (path, table, name), module, tensor in tensors:
-                tensor[member] = tables(plain.get_submodule(path))[table][name]
-                if table == PARAMETERS and reset_method(module) is None:
+                elif any(id(p) not in shared for p in module.parameters(recurse=False)):
                     missed[label(path, module)] = None
-        for tensor in (*self.parameters(), *self.buffers()):
-            if id(tensor) in shared:
-                tensor.data.copy_(shared[id(tensor)])
+        for tensor, values in before:
+            tensor.data.copy_(values)
         if missed:
             warnings.warn(
                 f"{', '.join([*missed][:3])} has no reset_parameters, so its values are not drawn "
-                "afresh, and a new member has those of member 0. For members of your own making, "
-                "use Ensemble([*unstack(ensemble), *new_models])",
+                "afresh, and a new member has those of member 0. Append models of your own making",
                 stacklevel=3,
             )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for (path, _, name), _, tensor in self._tensors():
-            key = ".".join(filter(None, (f"{prefix}stacked", path, name)))
-            check_stored_count(key, state_dict.get(key), tensor)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
-
-@contextlib.contextmanager
-def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, was_training in modes:
-            module.training = was_training
+def _numbered(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
+    return {str(position): model for position, model in enumerate(models)}

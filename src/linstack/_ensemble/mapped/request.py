@@ -1,5 +1,7 @@
 """One call of an `Ensemble`, as a value."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.selection import forced
-from ..._torch.calls import any_autocast_enabled, is_watched
-from ..containers import Args, Kwargs, map_tensors, tensor_leaves
+from ..._torch.calls import any_autocast_enabled
+from ..containers import Args, Kwargs, map_tensors, tensor_leaves, tensors_in
+from ..watch import Contents
+from .deferred import current_modes
 
 
 class Request(NamedTuple):
@@ -35,12 +39,51 @@ class Request(NamedTuple):
         args = map_tensors(lambda tensor: next(left) if next(flags) else tensor, self.args)
         return Request(self.function, args, self.kwargs)
 
+    def for_member(self, turn: int) -> "Request":
+        return self.with_rows([tensor[turn] for tensor in self.mapped()])
+
     def form(self) -> tuple[object, ...]:
-        """What may send a call another way through the model."""
-        code = getattr(self.function, "__code__", None) or type(self.function)
-        kinds = [v if type(v) is bool else type(v) for v in (*self.args, *self.kwargs.values())]
-        modes = forced.name, is_watched(), torch.is_grad_enabled(), any_autocast_enabled()
-        return code, self.is_mapped, modes, *self.kwargs, *kinds
+        """What may send a call another way through the model. A new lambda has the old one's."""
+        values, function = (*self.args, *self.kwargs.values()), self.function
+        autocast = any_autocast_enabled() and current_modes()[2]
+        form = forced.name, autocast, *self.kwargs, *map(_kind_of, values)
+        if function is None:
+            return form
+        function = getattr(function, "func", function)
+        around = [
+            v for cell in getattr(function, "__closure__", None) or () for v in Contents(cell)
+        ]
+        code = getattr(function, "__code__", None) or type(function)
+        return form, code, self.is_mapped, *map(_kind_of, around)
+
+    def gradients(self) -> object:
+        """Which are needed. The passes of a reentrant checkpoint differ in this."""
+        if not torch.is_grad_enabled():
+            return None
+        return tuple([x.requires_grad for x in self.args if isinstance(x, Tensor)])
+
+    def numbers(self) -> list[float]:
+        return [value for value in (*self.args, *self.kwargs.values()) if type(value) is float]
+
+    def devices(self) -> set[torch.device]:
+        return {tensor.device for tensor in tensors_in((self.args, self.kwargs))}
+
+
+def _kind_of(value: Any, depth: int = 0) -> object:
+    if isinstance(value, Tensor):
+        return value.is_nested or _kind_of_tensor(value.shape, value.dtype, value.is_cpu)
+    if type(value) in (bool, int, float, str):
+        return type(value), not value
+    if depth < 2 and isinstance(value, (Mapping, list, tuple)):
+        items = value.values() if isinstance(value, Mapping) else value
+        return type(value), *[_kind_of(item, depth + 1) for item in itertools.islice(items, 8)]
+    return type(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of_tensor(shape: torch.Size, *facts: object) -> object:
+    """Sizes between two powers of two share a form. So 0 and 1, where vmap has faults, do not."""
+    return *facts, *map(int.bit_length, shape)
 
 
 def mapped_request(function: Callable[..., object], args: Args, dims: Any, members: int) -> Request:

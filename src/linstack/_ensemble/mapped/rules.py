@@ -4,7 +4,7 @@ A rule takes the level and the function's arguments, and returns None to leave t
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +12,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..._torch.batching import Level
-from ..._torch.calls import any_autocast_enabled
-from .image_rules import batch_norm, conv2d, conv_transpose2d, pooling
+from ..._torch.names import weight_norm
+from .image_rules import batch_norm, conv2d, conv_transpose2d, group_norm, pooling
 from .product_rules import dot_product_attention, linear, multi_head_attention
-from .writes import NotVectorisable
+from .refusal import NotVectorisable
 
 
 def _embedding(level: Level, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
     """vmap joins the tables. It forgets `padding_idx`, and lets an index reach the next one."""
+    if options["sparse"] and torch.is_grad_enabled():
+        raise NotVectorisable("a stacked table has no sparse gradient")
     if not level.holds(weight) or options["max_norm"] is not None:
         return None
     tables, size, padding = level.stacked(weight), weight.shape[0], options["padding_idx"]
@@ -52,24 +54,28 @@ def _refused(name: str, *_: object, **__: object) -> None:
     raise NotVectorisable(f"vmap's rule for {name} can give wrong results")
 
 
-def needs_its_rule(function: object, kwargs: Mapping[str, object], result: object) -> bool:
-    """Whether compiled code, which has none of these rules, would compute something else."""
-    if function is F.embedding:
-        return kwargs["max_norm"] is not None or bool(kwargs["scale_grad_by_freq"])
-    if function in _OTHER_NORMS:
-        return result is not None
-    return RULES[function] is _requires_grad or (
-        function is F.batch_norm and any_autocast_enabled()
-    )
+def _weight_norm(level: Level, v: Tensor, g: Tensor, dim: int = 0) -> Tensor | None:
+    """vmap has no rule for it."""
+    others = [each for each in range(v.dim()) if each != dim]
+    return v * (g / torch.linalg.vector_norm(v, dim=others, keepdim=True)) if others else None
 
 
-_OTHER_NORMS = F.layer_norm, F.group_norm, F.instance_norm
+def _for_each_member(function: Any, level: Level, *args: Any, **kwargs: Any) -> Tensor:
+    """vmap would make one empty tensor, which the members could not fill with their own noise."""
+    empty = function(*args, **kwargs)
+    if level.holds(empty) or empty.requires_grad or not empty.is_contiguous():
+        return empty
+    return level.batched(empty.new_empty(level.members, *empty.shape))
+
+
+_OTHER_NORMS = F.layer_norm, F.instance_norm
 # Torch 2.11 does not have the last.
 _WRONG_UNDER_VMAP = (
     torch.select_scatter,
     Tensor.select_scatter,
     getattr(F, "linear_cross_entropy", None),
 )
+_EMPTIES = torch.empty, torch.empty_like, Tensor.new_empty
 _POOLS = F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d
 RULES: dict[object, Callable[..., object]] = {
     F.linear: linear,
@@ -80,6 +86,9 @@ RULES: dict[object, Callable[..., object]] = {
     F.scaled_dot_product_attention: dot_product_attention,
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
     F.batch_norm: batch_norm,
+    F.group_norm: group_norm,
+    weight_norm: _weight_norm,
+    **{f: functools.partial(_for_each_member, f) for f in _EMPTIES},
     **{norm: functools.partial(_in_the_inputs_dtype, norm) for norm in _OTHER_NORMS},
     **{f: functools.partial(_refused, f.__name__) for f in _WRONG_UNDER_VMAP if f},
     **{pool: functools.partial(pooling, pool) for pool in _POOLS},

@@ -1,127 +1,157 @@
-"""Runs a call of an `Ensemble` vectorised if it can, and otherwise member by member."""
+"""Chooses the way of each call of an `Ensemble`. Whatever is in doubt takes the loop."""
 
-import warnings
-from collections import OrderedDict
-from typing import Any
+import collections
+import contextlib
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from ..._core.journal import note
-from ..._torch.batching import ends_a_recomputation, has_saved_tensors_hooks
-from ..._torch.calls import is_traced
+from ..._core.journal import journal, note
+from ..._core.selection import forced
+from ..._torch import checkpoints
+from ..._torch.calls import is_transformed
+from ..._torch.modules import any_global_hook, caches_parametrizations
 from ..._torch.names import NO_VMAP
-from ..hooks import _KeepBuffers
-from ..picks import Pick
+from ..._torch.notices import say_once
 from ..references import Cache
-from .in_turn import run_in_turn
+from .generators import Generators
+from .outputs import looped
+from .pace import Pace
+from .refusal import NotVectorisable
 from .request import Request
-from .storage import Storage
-from .survey import Survey
-from .together import Attempt
+from .template import Template
+from .together import Call, Plan, vectorised
+from .watching import can_watch, watched
 
+_MOST_TEMPLATES = 4  # A program goes back and forth between a few modes.
 _MOST_FORMS = 256
-_OWN_STATE = "each member keeps a state of its own"
+
+
+class _Way(NamedTuple):
+    """How a call was vectorised."""
+
+    plan: Plan
+    template: Template
+    positions: list[int] | None
 
 
 class Runner(Cache):
     """Remembers how each form of call went. A copy or a pickle of an `Ensemble` starts anew."""
 
     def __init__(self) -> None:
-        self._survey: Survey | None = None
-        self._obstacles: dict[object, str | None] = {}
-        self._told: set[str] = set()
-        self.frozen_buffers: OrderedDict[int, _KeepBuffers] = OrderedDict()
+        self._templates: list[Template] = []  # The last one used comes first.
+        self._paces: dict[Hashable, Pace] = collections.defaultdict(Pace)
+        self._ways: dict[Hashable, _Way | None] = {}
 
-    def __deepcopy__(self, memo: object) -> "Runner":
-        return Runner()
-
-    def survey(self, stacked: nn.Module, storage: Storage) -> Survey:
-        survey = self._survey
-        if survey is None or not survey.is_current(stacked):
-            survey = self._survey = Survey(stacked, storage)
-        return survey
-
-    def run(self, survey: Survey, request: Request, pick: Pick | None) -> Any:
-        for keep in self.frozen_buffers.values():
-            keep.save()
-        try:
-            return self._run(survey, request, pick)
-        finally:
-            for keep in self.frozen_buffers.values():
-                keep.restore()
-
-    def _run(self, survey: Survey, request: Request, pick: Pick | None) -> Any:
-        if is_traced() or torch.compiler.is_exporting():  # What they record cannot hold vmap.
-            return run_in_turn(survey, request, pick)
-        if (shortcut := survey.shortcut) is not None:
-            y = shortcut.run(request, survey.tensors(), len(survey.storage.own), pick)
-            if y is not None:
-                return y
-        form = survey.switches, request.form()
-        is_first = form not in self._obstacles
-        known = self._obstacles.get(form)
-        standing = None if known else standing_obstacle(survey)
-        obstacle = known or standing
-        # A checkpoint around the call must not count what a failed attempt saves for backward.
-        if obstacle is None and is_first and has_saved_tensors_hooks():
-            obstacle = rehearse(survey, request, pick)[1]
-        if obstacle is None:
-            attempt = Attempt(survey, request, pick)
-            try:
-                output = attempt.run(is_first)
-            except Exception as error:
-                if ends_a_recomputation(error):
-                    raise
-                attempt.undo()
-                obstacle = attempt.reason(error)
-            else:
-                attempt.keep()
-                self._note(form, None)
-                return output
-        # If this raises too, the fault is the call's, and the model's own error tells it best.
-        output = run_in_turn(survey, request, pick)
-        if standing is None:  # A hook can be removed, and a state be reset.
-            self._note(form, obstacle)
-        self._tell(survey, obstacle)
-        note(None, f"it runs member by member, because {obstacle}")
+    def run(self, members: list[nn.Module], pool: list[nn.Module] | None, request: Request) -> Any:
+        """For a view, `pool` has all the members of its ensemble."""
+        if NO_VMAP:
+            say_once(f"every Ensemble runs member by member, because {NO_VMAP}")
+        if NO_VMAP or is_transformed():
+            return _loop(members, request, NO_VMAP or "a tracer or a transform follows the call")[0]
+        form = len(members), members[0].training, request.form()
+        if not checkpoints.may_be_recomputed():
+            return self._choose(members, pool, request, form)[0]
+        # A checkpoint repeats the call with the generators as they were. It must go the same way,
+        # whatever has been learned or changed since.
+        key = form, *map(id, members), Generators(request.devices()).fingerprint()
+        if key in self._ways:
+            if (way := self._ways[key]) is None:
+                return _loop(members, request, "a checkpoint may yet repeat a call that did")[0]
+            if checkpoints.is_in_backward():
+                return _repeated(way, request)
+        output, self._ways[key] = self._choose(members, pool, request, form)
+        if len(self._ways) > _MOST_FORMS:
+            self._ways.pop(next(iter(self._ways)), None)
         return output
 
-    def _note(self, form: object, obstacle: str | None) -> None:
-        if len(self._obstacles) > _MOST_FORMS:
-            self._obstacles.clear()
-        self._obstacles[form] = obstacle
+    def _choose(
+        self, members: list[nn.Module], pool: list[nn.Module] | None, request: Request, form: Any
+    ) -> tuple[Any, _Way | None]:
+        form, is_forced = (form, request.gradients()), forced.name != "auto"
+        pace = self._paces[form]
+        if pace.skips_this_call() and not is_forced and journal.notes is None:
+            return looped(members, request), None
+        if any_global_hook() or caches_parametrizations():
+            return _loop(members, request, "a global hook or parametrize.cached is on")
+        call = self._look_up(members, request)
+        known = call and call.template.verdicts.get(form)
+        is_for_other_members = call and isinstance(known, Plan) and not known.covers(call)
+        if call and isinstance(known, Plan) and not is_for_other_members:
+            with contextlib.suppress(NotVectorisable):
+                output = vectorised(known, call)
+                pace.note_gain()
+                return output, _Way(known, *call[:2])
+        if not can_watch():
+            return _loop(members, request, "a mode follows the call, and would see the watching")
+        if isinstance(known, str) or not (is_forced or pace.may_watch()):
+            pace.rest()
+            return _loop(members, request, known if isinstance(known, str) else pace.reason)
+        if call is None or call.template.is_spoiled:
+            call = self._start(members, pool, request)
+        if len(self._paces) > _MOST_FORMS:
+            self._paces.clear()
+            self._templates = []
+        pace.note_watch(is_repeated=not is_for_other_members)
+        return _learn(call, form, pace, weighs_cost=not is_forced)
 
-    def _tell(self, survey: Survey, obstacle: str) -> None:
-        cause = obstacle.partition(": ")[0]  # Torch's message may follow, and vary for one cause.
-        # A state of each member's own is mostly the result of a cause that has been told.
-        if cause not in self._told and not (self._told and obstacle.startswith(_OWN_STATE)):
-            self._told.add(cause)
-            warnings.warn(
-                f"the Ensemble of {type(survey.stacked).__name__} runs member by member, because "
-                f"{obstacle}. The results are right, but no faster than a loop. For speed, do that "
-                "part outside the Ensemble, or in plain operations on tensors, such as torch.where",
-                stacklevel=2,
-            )
+    def _look_up(self, members: list[nn.Module], request: Request) -> Call | None:
+        """The call on a template that still holds for these members."""
+        templates = self._templates
+        for template in templates:
+            try:
+                positions = template.positions_of(members)
+            except KeyError:
+                continue
+            if not ((positions and template.obstacle) or template.has_changed(positions)):
+                if template is not templates[0]:
+                    self._templates = [template, *(t for t in templates if t is not template)]
+                return Call(template, positions, request)
+        return None
+
+    def _start(
+        self, members: list[nn.Module], pool: list[nn.Module] | None, request: Request
+    ) -> Call:
+        template = Template(pool if pool and {*members} <= {*pool} else members)
+        if template.obstacle and template.members != members:  # It may lie in other members.
+            template = Template(members)
+        self._templates = [template, *self._templates[: _MOST_TEMPLATES - 1]]
+        return Call(template, template.positions_of(members), request)
 
 
-def standing_obstacle(survey: Survey) -> str | None:
-    """What keeps any call from being vectorised."""
-    if NO_VMAP:
-        return NO_VMAP
-    if keys := survey.differing_state():
-        return f"{_OWN_STATE} in {survey.label(keys[0])}"
-    return survey.obstacle
-
-
-def rehearse(survey: Survey, request: Request, pick: Pick | None) -> tuple[Attempt, str | None]:
-    """A vectorised call that leaves no trace, and why it failed."""
-    attempt = Attempt(survey, request, pick)
+def _learn(call: Call, form: Hashable, pace: Pace, weighs_cost: bool) -> tuple[Any, _Way | None]:
+    verdicts, (plan, output, reason, lasts) = call.template.verdicts, watched(call, weighs_cost)
+    if plan is None:
+        if lasts and form not in verdicts:
+            verdicts[form] = reason
+        else:
+            pace.note_failure(reason)
+        note(None, f"it runs member by member, because {reason}")
+        return output, None
+    plan = verdicts[form] = plan.joined(verdicts[form]) if form in verdicts else plan
     try:
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
-            attempt.run(is_first=True)
-    except Exception as error:
-        return attempt, attempt.reason(error)
-    finally:
-        attempt.undo()
-    return attempt, None
+        return vectorised(plan, call), _Way(plan, *call[:2])
+    except NotVectorisable as refusal:
+        reason = str(refusal)
+    return _loop(call.members(), call.request, reason)
+
+
+def _loop(members: list[nn.Module], request: Request, reason: str) -> tuple[Any, None]:
+    output = looped(members, request)
+    note(None, f"it runs member by member, because {reason}")
+    return output, None
+
+
+def _repeated(way: _Way, request: Request) -> Any:
+    """The first pass of a reentrant checkpoint had no gradients, and may have made other calls."""
+    call = Call(way.template, way.positions, request)
+    try:
+        return vectorised(way.plan, call, follows_trace=False)
+    except NotVectorisable as refusal:
+        if way.plan.draws:
+            raise RuntimeError(
+                f"a checkpoint cannot repeat the random numbers of an Ensemble, because {refusal}: "
+                "pass use_reentrant=False, or checkpoint each member"
+            ) from refusal
+    return looped(call.members(), request)

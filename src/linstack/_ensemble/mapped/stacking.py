@@ -1,0 +1,195 @@
+"""The stacked form of an `Ensemble`: one model holds all the values, and the members their rows."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..._arguments.checks import label
+from ..._layers.members import like
+from ..._torch.modules import (
+    BOOKKEEPING,
+    children_table,
+    has_gradient_hooks,
+    hook_tables,
+    is_compiled,
+    replace_tensor_tables,
+    tables,
+)
+from ..copies import copy_with
+from ..replicas import SETTINGS, objects_of
+from ..shards import check_not_sharded
+from ..watch import Watch, containers_among, state_in
+from .rows import Moved, Rows, RowTable
+
+# A module's path in a model, and the name of one of its parameters or buffers.
+Place = tuple[str, str]
+
+
+def shared_by(models: Sequence[nn.Module]) -> dict[int, Any]:
+    """The modules, tensors and attributes that several of the models hold, by id."""
+    counts: collections.Counter[int] = collections.Counter()
+    found: dict[int, Any] = {}
+    for model in models:
+        parts = [*model.modules(), *model.parameters(), *model.buffers()]
+        parts += [v for m in model.modules() for n, v in vars(m).items() if n not in BOOKKEEPING]
+        found |= (own := {id(part): part for part in parts if type(part) not in SETTINGS})
+        counts.update(own.keys())
+    return {key: part for key, part in found.items() if counts[key] > 1}
+
+
+def stacked_model(models: Sequence[nn.Module]) -> tuple[nn.Module, set[Place]]:
+    """A copy of the first with the stacked tensors, and their places. It changes no model."""
+    each = [_tensors_of(model, position) for position, model in enumerate(models)]
+    outlines = list(map(_outline, each))
+    for position, outline in enumerate(outlines):
+        for place in {**outlines[0], **outline}:
+            expected, found = outlines[0].get(place, "absent"), outline.get(place, "absent")
+            if found != expected:
+                _refuse(f"{_key(place)} is {expected} in model 0 and {found} in model {position}")
+    replacements, places = shared_by(models), set()
+    owners: dict[object, tuple[int, int]] = {}
+    for place, first in each[0].items():
+        tensors = [own[place] for own in each]
+        if len(models) > 1 and all(tensor is first for tensor in tensors):
+            continue
+        for position, tensor in enumerate(tensors):
+            if tensor.layout is not torch.strided or has_gradient_hooks(tensor):
+                _refuse(f"{_key(place)} of model {position} is sparse, or has a hook")
+            start = tensor.device, tensor.data_ptr() or id(tensor)
+            owner = owners.setdefault(start, (position, id(tensor)))
+            if owner != (position, id(tensor)) and tensor.requires_grad:
+                _refuse(f"{_key(place)} of model {position} shares its memory with another tensor")
+        replacements[id(first)] = like(first, torch.stack([t.detach() for t in tensors]))
+        places.add(place)
+    # A module that only some of them share has no single row.
+    for key, count in collections.Counter(
+        id(m) for model in models for m in model.modules()
+    ).items():
+        if 1 < count < len(models) and any(map(len, tables(replacements[key])[:2])):
+            _refuse(f"only {count} of the models share a {type(replacements[key]).__name__}")
+    return copy_with(models[0], replacements), places
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise ValueError(
+        f"cannot stack the models: {problem}. Without stacked=True, Ensemble takes them"
+    )
+
+
+def _key(place: Place) -> str:
+    return ".".join(filter(None, place))
+
+
+def _tensors_of(model: nn.Module, position: int) -> dict[Place, Tensor]:
+    check_not_sharded(model)
+    found: dict[Place, Tensor] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        own = {(path, n): t for table in tables(module)[:2] for n, t in table.items()}
+        found |= {place: tensor for place, tensor in own.items() if tensor is not None}
+        if is_compiled(module):
+            problem = "is compiled"
+        elif isinstance(tables(module)[0], RowTable):
+            problem = "belongs to a stacked Ensemble already, so pass a copy"
+        elif any(map(nn.parameter.is_lazy, own.values())):
+            problem = "has no weights yet, so call each model once first"
+        elif isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
+            problem = "has a sparse gradient"
+        elif any(isinstance(value, torch.optim.Optimizer) for value in vars(module).values()):
+            problem = "holds an optimizer, which would train nothing"
+        else:
+            continue
+        _refuse(f"in model {position}, {label(path, module)} {problem}")
+    known = set(map(id, found.values()))
+    for key, value in model.state_dict(keep_vars=True).items():
+        if id(value) not in known:
+            _refuse(f"model {position} stores {key}, which is no parameter or buffer")
+    return found
+
+
+def _outline(tensors: dict[Place, Tensor]) -> dict[Place, str]:
+    firsts: dict[int, Place] = {}
+    found = {}
+    for place, t in tensors.items():
+        first, state = firsts.setdefault(id(t), place), "trainable" if t.requires_grad else "frozen"
+        facts = f"{tuple(t.shape)} {t.dtype} {t.device} {state}"
+        found[place] = facts if first == place else f"tied to {_key(first)}"
+    return found
+
+
+class Stacking:
+    """Ties the members to the stacked model."""
+
+    def __init__(self, stacked: nn.Module, members: list[nn.Module], places: set[Place]) -> None:
+        self.stacked, self.members, self.places = stacked, members, places
+        theirs = [dict(member.named_modules(remove_duplicate=False)) for member in members]
+        # Each module of the stacked model that is not shared, with that of each member.
+        self._modules: list[tuple[nn.Module, list[nn.Module]]] = []
+        splitters: dict[int, Rows] = collections.defaultdict(Rows)
+        moved = []
+        for path, module in stacked.named_modules():
+            own = {m: named[path] for m, named in enumerate(theirs) if path in named}
+            if own[0] is not module:
+                self._modules.append((module, list(own.values())))
+            sources = tables(module)[:2]
+            rows = {
+                n: splitters[id(t)] for s in sources for n, t in s.items() if (path, n) in places
+            }
+            for member, theirs_there in (
+                own.items() if any(sources) and own[0] is not module else ()
+            ):
+                moved += [p for n, p in tables(theirs_there)[0].items() if n in rows]
+                replace_tensor_tables(theirs_there, *(RowTable(s, rows, member) for s in sources))
+        for parameter in {id(p): p for p in moved if p is not None and p.requires_grad}.values():
+            parameter.__class__ = Moved
+        self._remember()
+
+    def tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        """The stacked ones, each with its module and name."""
+        for path, module in self.stacked.named_modules():
+            for name, tensor in {**tables(module)[0], **tables(module)[1]}.items():
+                if (path, name) in self.places and tensor is not None:
+                    yield module, name, tensor
+
+    def _remember(self) -> None:
+        self._seen = [(t, dict(t)) for module, _ in self._modules for t in _settings_of(module)]
+        stops = {id(module) for module in self.stacked.modules()}
+        self._objects = {
+            (id(vars(module)), name): containers_among(state_in(value, stops))
+            for module, theirs in self._modules
+            for name, value in objects_of(module)
+            if value is not vars(theirs[0]).get(name)
+        }
+        self._watches = {key: Watch(containers) for key, containers in self._objects.items()}
+        inner = [container for containers in self._objects.values() for container in containers]
+        self._watch = Watch([table for table, _ in self._seen] + inner)
+
+    def pass_on_changes(self) -> None:
+        """Give each member the settings, layers and hooks that have changed on `stacked`."""
+        if not self._watch.has_changed():
+            return
+        theirs = (
+            each for _, own in self._modules for each in zip(*map(_settings_of, own), strict=True)
+        )
+        changed = {key for key, watch in self._watches.items() if watch.has_changed()}
+        for (table, before), their_tables in zip(self._seen, theirs, strict=True):
+            kept = {
+                k for k in before if table.get(k) is before[k] and (id(table), k) not in changed
+            }
+            for own in their_tables:
+                own.update({key: value for key, value in table.items() if key not in kept})
+                for key in before.keys() - table.keys():
+                    own.pop(key, None)
+        self._remember()
+
+    def show_modes(self) -> None:
+        """A model's own `train` may use its weights, so that of the stacked model never runs."""
+        for module, theirs in self._modules:
+            vars(module)["training"] = theirs[0].training
+        self._remember()
+
+
+def _settings_of(module: nn.Module) -> list[dict[Any, Any]]:
+    return [vars(module), children_table(module), *hook_tables(module)]

@@ -1,0 +1,84 @@
+"""Opens the other form's `state_dict`, and the pickles of formats 0.1 and 0.2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._layers.members import like
+from ..._torch.modules import children_table, tables
+from ..copies import copy_of_part
+from ..replicas import TRAINERS
+from .stacking import Place
+
+
+def split_into_members(
+    state_dict: dict[str, Any], prefix: str, members: Sequence[nn.Module], pool: list[nn.Module]
+) -> None:
+    """A stacked checkpoint has a row for each of the `pool`, of which a view shows only some."""
+    start = f"{prefix}stacked."
+    stored = {key.removeprefix(start): v for key, v in state_dict.items() if key.startswith(start)}
+    for position, member in enumerate(members) if stored else ():
+        row = position if members == pool or member not in pool else pool.index(member)
+        for name, own in member.state_dict().items():
+            if (value := stored.get(name)) is None:
+                continue
+            if isinstance(own, Tensor) and value.dim() == own.dim() + 1:
+                _check_count(start + name, len(value), len(pool))
+                value = value[row]
+            state_dict[f"{prefix}{position}.{name}"] = value
+            state_dict.pop(start + name, None)
+
+
+def join_members(state_dict: dict[str, Any], prefix: str, stacked: nn.Module, count: int) -> None:
+    for name, own in stacked.state_dict().items():
+        keys = [f"{prefix}{member}.{name}" for member in range(count + 1)]
+        if not (present := [key for key in keys if key in state_dict]):
+            continue
+        while (key := f"{prefix}{len(present)}.{name}") in state_dict and key not in present:
+            present.append(key)
+        _check_count(present[0], len(present), count)
+        values = [state_dict.pop(key) for key in present]
+        is_shared = values[0].dim() == own.dim()
+        state_dict[f"{prefix}stacked.{name}"] = values[-1] if is_shared else torch.stack(values)
+
+
+def _check_count(key: str, stored: int, own: int) -> None:
+    if stored != own:
+        raise RuntimeError(
+            f"size mismatch for {key}: the checkpoint has {stored} members, and the model has {own}"
+        )
+
+
+def members_of_old_pickle(stacked: nn.Module, storage: Any) -> tuple[list[nn.Module], set[Place]]:
+    """The members, and the places of the stacked tensors.
+
+    `storage` has the shared objects, the places of the shared tensors, and each member's own
+    attributes by (path, table, name). There `...` stands for one that was deleted.
+    """
+    shared, shared_places, own_states = storage
+    common = {m for thing in shared if isinstance(thing, nn.Module) for m in thing.modules()}
+    modules = dict(stacked.named_modules(memo=common))
+    kept = {id(thing): thing for thing in shared}
+    tensors, places = [], set()
+    for path, module in modules.items():
+        for table in tables(module):
+            for name, value in table.items():
+                if (path, name) in shared_places or isinstance(value, TRAINERS):
+                    kept[id(value)] = value
+                elif isinstance(value, Tensor):
+                    tensors.append(value)
+                    places.add((path, name))
+    members = []
+    for member, state in enumerate(own_states):
+        rows = kept | {id(t): like(t, t.detach()[member].clone()) for t in tensors}
+        owned = {*map(id, modules.values()), *rows}
+        plain, copies, state = copy_of_part((stacked, modules, state), rows, owned)
+        for (path, position, name), value in state.items():
+            table = (*tables(copies[path]), children_table(copies[path]))[position]
+            table[name] = value
+            if value is ...:
+                del table[name]
+        members.append(plain)
+    return members, places

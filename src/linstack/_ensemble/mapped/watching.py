@@ -1,0 +1,143 @@
+"""Runs the loop while it watches, and finds out whether calls like this may be vectorised."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._core.journal import journal
+from ..._torch.checkpoints import HeldBack
+from ..._torch.dispatch import any_dispatch_mode
+from .checking import checked_trace
+from .effects import Effects, watch_on_arguments
+from .generators import is_capturing
+from .outputs import as_returned, looped, stacked_outputs
+from .recording import SEEDS, Backups, Recording
+from .refusal import NotVectorisable, OutOfMemory, errors_as_refusals
+from .together import Call, Plan
+
+# Dispatch modes and warning filters have flags for the whole process.
+_one_at_a_time = threading.RLock()
+
+
+class Verdict(NamedTuple):
+    """With a plan, the loop has been undone. Without one, it stands as the call."""
+
+    plan: Plan | None
+    output: Any = None
+    reason: str = ""
+    lasts: bool = True  # A call may change something only once, as when it fills a cache.
+
+
+def can_watch() -> bool:
+    """A mode, such as one that counts operations, would take the checks for the model's work."""
+    return not (any_dispatch_mode() or is_capturing())
+
+
+def watched(call: Call, weighs_cost: bool) -> Verdict:
+    if call.template.obstacle:
+        return Verdict(None, looped(call.members(), call.request), call.template.obstacle)
+    with _one_at_a_time, _unnoted(), HeldBack() as saved:
+        verdict = _Watching(call, weighs_cost).verdict()
+    if verdict.plan is None:  # A checkpoint must count what the loop saved only if that stands.
+        saved.hand_over()
+    return verdict
+
+
+class _Watching:
+    def __init__(self, call: Call, weighs_cost: bool) -> None:
+        self._call, self._weighs_cost = call, weighs_cost
+        self._positions, self._generators = call.all_positions(), call.generators()
+        self._effects = Effects(call.template, call.request)
+        self._backups: Backups = {}
+        self._reason: str | None = None
+        self._lasts = True
+
+    def verdict(self) -> Verdict:
+        output = stacked_outputs([self._run_member(turn) for turn in range(len(self._positions))])
+        if self._reason is None:
+            try:
+                return Verdict(self._undo_if_fit(output))
+            except NotVectorisable as refusal:
+                self._reason, self._lasts = str(refusal), not isinstance(refusal, OutOfMemory)
+                self._call.template.check_own_model()
+        return Verdict(None, output, self._reason, self._lasts)
+
+    def _run_member(self, turn: int) -> object:
+        """Once there is a reason against vectorising, the other members run unwatched."""
+        template, _, request = self._call
+        own, member = request.for_member(turn), template.members[self._positions[turn]]
+        if self._reason:
+            return as_returned(own(member))
+        recording = Recording(self._call, self._positions[turn], self._backups)
+        with _without_autocast_cache(), recording:
+            output = own(member)
+        recording.finish()
+        if turn == 0:
+            self._first = recording
+            recording.work.counts["held value"] = len(template.watches[0])
+            recording.work.counts["question"] = len(watch_on_arguments(request) or ())
+        if turn in (0, len(self._positions) - 1):
+            self._reason = self._effect()
+        self._lasts = self._reason is None and recording.obstacle != SEEDS
+        self._reason = self._reason or recording.obstacle or self._objection(recording, turn)
+        return as_returned(output)
+
+    def _effect(self) -> str | None:
+        if self._call.template.has_changed(self._call.positions):
+            return "it changes its own attributes, or those of a shared module"
+        return self._effects.found()
+
+    def _objection(self, recording: Recording, turn: int) -> str | None:
+        if recording.steps != self._first.steps:
+            return f"members 0 and {turn} make different calls"
+        if recording.written and len(set(self._positions)) < len(self._positions):
+            return "a member comes twice, and writes to its buffers"
+        return None if turn else self._cost_objection()
+
+    def _cost_objection(self) -> str | None:
+        """A call that draws goes the same way with and without gradients, to get the same noise."""
+        has_gradients = torch.is_grad_enabled() or self._first.draws
+        return self._first.work.objection(has_gradients) if self._weighs_cost else None
+
+    def _undo_if_fit(self, output: object) -> Plan:
+        """If it raises, the buffers and the generators are as the loop has left them."""
+        first, call = self._first, self._call
+        plan = Plan({}, frozenset(self._positions), frozenset(first.written), first.draws)
+        with contextlib.ExitStack() as redo, errors_as_refusals():
+            if plan.draws:
+                redo.callback(call.generators().restore)
+            for tensor, before in self._backups.values():
+                redo.callback(tensor.data.copy_, tensor.detach().clone())
+                tensor.data.copy_(before)
+            trace, calls = checked_trace(call, plan, output, first.has_16_bits)
+            first.work.counts["question"] += max(calls - len(first.steps), 0)
+            if reason := self._cost_objection():
+                raise NotVectorisable(reason)
+            redo.pop_all()
+        if plan.draws:
+            self._generators.restore()
+        return plan._replace(trace=trace)
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """With it, only the first member would cast a shared weight."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def _unnoted() -> Iterator[None]:
+    """`explain` is not to show the work of watching."""
+    notes, journal.notes = journal.notes, None
+    try:
+        yield
+    finally:
+        journal.notes = notes

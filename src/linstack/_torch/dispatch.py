@@ -1,0 +1,40 @@
+"""Sees the operators that a call runs, below autograd and whatever language calls them."""
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import _C, Tensor
+
+_Base: Any = getattr(sys.modules.get("torch.utils._python_dispatch"), "TorchDispatchMode", object)
+
+
+class DispatchMode(_Base):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """To hide a mode from Dynamo, torch would import that, which takes seconds."""
+        return False
+
+
+def any_dispatch_mode() -> bool:
+    return _C._len_torch_dispatch_stack() > 0
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    names, written = _arguments_of(operator)
+    if not written:
+        return []
+    given = dict(zip(names, args, strict=False)) | {**kwargs}
+    if given.get("training", given.get("train")) is False and "running_mean" in written:
+        return []
+    values = [given.get(name) for name in written]
+    return [t for v in values for t in (v if isinstance(v, list) else [v]) if isinstance(t, Tensor)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _arguments_of(operator: Any) -> tuple[list[str], list[str]]:
+    """All, and those that it writes to. Batch norm does not declare that it does."""
+    arguments = operator._schema.arguments
+    written = [a.name for a in arguments if a.is_write or a.name.startswith("running_")]
+    return [argument.name for argument in arguments], written
