@@ -159,7 +159,8 @@ bench-steps: setup $(VENV)/.jax
 		--output results/steps-intel-paths.md
 
 ANY := $(patsubst %,any-%,cleanrl sb3 tdmpc2 cleanrl-default-adam sb3-default-adam \
-	tdmpc2-default-adam cnn transformer transformer-no-dropout pair)
+	tdmpc2-default-adam small-mlps actors group-norm cnn transformer transformer-no-dropout pair \
+	buffer words bags grus counter wide tiny)
 bench-any: setup
 	$(BIN)/python -m benchmarks $(ANY) --seconds 2 --output results/any.md
 

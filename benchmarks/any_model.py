@@ -8,14 +8,17 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Normal
 from torch.nn import functional as F
 
 import linstack
 
+from .awkward_models import AWKWARD, FEATURES
 from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target
 from .steps import flops_of, mlp
 
 OBSERVATIONS, ACTIONS = 17, 6  # As in HalfCheetah.
+STACKED = f"{OURS} stacked"
 Run = Callable[[Any, Tensor], Tensor]
 
 
@@ -66,10 +69,31 @@ def _stable_baselines(width: int) -> nn.Module:
     )
 
 
-def _cnn(width: int) -> nn.Module:
+def _small_mlp(width: int) -> nn.Module:
+    return mlp([49, width, width, 10], lambda _: [nn.ReLU()])
+
+
+class _Actor(nn.Module):
+    """A squashed Gaussian policy, as in SAC. In eval mode it gives its mean."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            mlp([OBSERVATIONS, width, width], lambda _: [nn.ReLU()]), nn.ReLU()
+        )
+        self.mean, self.log_scale = nn.Linear(width, ACTIONS), nn.Linear(width, ACTIONS)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        hidden = self.body(observation)
+        policy = Normal(self.mean(hidden), self.log_scale(hidden).clamp(-5, 2).exp())
+        action = policy.rsample() if self.training else policy.mean
+        return action.tanh().sum(1) + policy.log_prob(action).sum(1)
+
+
+def _cnn(width: int, norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> nn.Module:
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
-        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+        return [convolution, norm(outputs), nn.ReLU(), nn.MaxPool2d(2)]
 
     head = nn.Flatten(), nn.Linear(2 * width * 49, 64), nn.ReLU(), nn.Linear(64, 10)
     return nn.Sequential(*block(1, width), *block(width, 2 * width), *head)
@@ -97,6 +121,7 @@ def _build(
     run: Run,
     sample: tuple[int, ...],
     fused: bool = True,
+    has_vmap: bool = True,
 ) -> Case:
     rows, members, width = shape[:3]
     models = [architecture(width).to(**like) for _ in range(members)]
@@ -121,8 +146,8 @@ def _build(
     def one_by_one(models: Iterable[nn.Module], x: Tensor) -> Tensor:
         return torch.stack([run(model, x) for model in models])
 
-    def ours() -> Candidate:
-        ensemble = linstack.Ensemble(models)
+    def ours(stacked: bool) -> Candidate:
+        ensemble = linstack.Ensemble(copy.deepcopy(models), stacked=stacked)
         return candidate(run, ensemble, ensemble.parameters())
 
     def loop() -> Candidate:
@@ -141,20 +166,12 @@ def _build(
 
     exact = [copy.deepcopy(model).double().eval() for model in models]
     weights = sum(m.weight.numel() for m in models[0].modules() if isinstance(m, nn.Linear))
+    builders = {OURS: lambda: ours(False), STACKED: lambda: ours(True), "loop": loop}
     return Case(
-        {OURS: ours, "loop": loop, "vmap": vmap},
+        builders | ({"vmap": vmap} if has_vmap else {}),
         lambda x: loss(one_by_one(exact, x)),
         2.0 * rows * members * weights if len(sample) == 1 else 0,
     )
-
-
-class _OwnForward(nn.Module):
-    def __init__(self, layers: nn.Module) -> None:
-        super().__init__()
-        self.layers = layers
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
 
 
 def _pair(shape: Shape, like: dict[str, Any]) -> Case:
@@ -182,9 +199,7 @@ def _pair(shape: Shape, like: dict[str, Any]) -> Case:
     parameters = [p for model in models for p in model.parameters()]
     builders = {
         OURS: lambda: view_of(linstack.Ensemble(models), _directly),
-        f"{OURS} own forward": lambda: view_of(
-            linstack.Ensemble(map(_OwnForward, models)), _directly
-        ),
+        STACKED: lambda: view_of(linstack.Ensemble(copy.deepcopy(models), stacked=True), _directly),
         f"{OURS} stack": lambda: view_of(linstack.stack(models), of_a_stack),
         f"{OURS} fused stack": lambda: view_of(
             linstack.accelerate(linstack.stack(models)), of_a_stack
@@ -194,21 +209,23 @@ def _pair(shape: Shape, like: dict[str, Any]) -> Case:
     return Case(builders, functools.partial(loop, exact), flops_of(rows * 2, widths))
 
 
-_CRITIC_TARGETS = [
-    Target("loop", "train", 2, applies=lambda shape: shape[1] == 10, remark="ten members"),
-    Target("vmap", "train", 2, applies=lambda shape: shape[1] == 10, remark="ten members"),
-    Target("loop", "train", 1.3, applies=lambda shape: shape[1] == 2, remark="two members"),
-]
+def _over_the_loop(own: float, stacked: float, members: int = 10) -> list[Target]:
+    return [
+        Target("loop", "train", ratio, ours=ours, applies=lambda s: s[1] == members, remark=ours)
+        for ours, ratio in ((OURS, own), (STACKED, stacked))
+    ]
+
+
 _CRITICS = {
-    "cleanrl": (_Functional, _on_a_pair),
-    "sb3": (_stable_baselines, _on_a_pair),
-    "tdmpc2": (_with_norms, _directly),
+    "cleanrl": (_Functional, _on_a_pair, _over_the_loop(1.3, 1.5)),
+    "sb3": (_stable_baselines, _on_a_pair, _over_the_loop(1.3, 1.5)),
+    "tdmpc2": (_with_norms, _directly, _over_the_loop(2.1, 2.4)),
 }
 
 
 def _table(name: str, shapes: list[Shape], targets: list[Target], **options: Any) -> Table:
     build = functools.partial(_build, **options)
-    axes, peers = "rows, members, width", ["loop", "vmap"]
+    axes, peers = "rows, members, width", ["loop", "vmap"][: 1 + options.get("has_vmap", True)]
     return Table(
         f"any-{name}", axes, shapes, build, peers, targets=targets, backends=False, burst=0.03
     )
@@ -220,19 +237,44 @@ TABLES = [
         _table(
             name + suffix,
             [(256, 2, 256), (256, 10, 256)],
-            _CRITIC_TARGETS,
+            targets,
             architecture=architecture,
             run=run,
             sample=(OBSERVATIONS + ACTIONS,),
             fused=not suffix,
         )
         for suffix in ("", "-default-adam")
-        for name, (architecture, run) in _CRITICS.items()
+        for name, (architecture, run, targets) in _CRITICS.items()
+    ),
+    _table(
+        "small-mlps",
+        [(64, 32, 64), (64, 256, 64)],
+        _over_the_loop(2, 9, members=256),
+        architecture=_small_mlp,
+        run=_directly,
+        sample=(49,),
+    ),
+    _table(
+        "actors",
+        [(256, 10, 64), (256, 10, 256)],
+        _over_the_loop(1.5, 1.5),
+        architecture=_Actor,
+        run=_directly,
+        sample=(OBSERVATIONS,),
+        has_vmap=False,  # It cannot run `rsample`.
+    ),
+    _table(
+        "group-norm",
+        [(32, 10, 8)],
+        _over_the_loop(1.5, 1.5),
+        architecture=functools.partial(_cnn, norm=functools.partial(nn.GroupNorm, 2)),
+        run=_directly,
+        sample=(1, 28, 28),
     ),
     _table(
         "cnn",
         [(32, 2, 8), (32, 10, 8), (64, 5, 16), (128, 4, 32)],
-        _NO_SLOWER,
+        _NO_SLOWER + _over_the_loop(2.1, 2.4),
         architecture=_cnn,
         run=_directly,
         sample=(1, 28, 28),
@@ -241,12 +283,24 @@ TABLES = [
         _table(
             name,
             [(8, 2, 32), (8, 10, 32), (32, 2, 64), (32, 5, 64), (32, 4, 128)],
-            _NO_SLOWER,
+            _NO_SLOWER + _over_the_loop(2.1, 2.4) * bool(p),
             architecture=functools.partial(_transformer, p=p),
             run=_directly,
             sample=(32, 16),
         )
         for name, p in (("transformer", 0.1), ("transformer-no-dropout", 0.0))
+    ),
+    *(
+        _table(
+            name,
+            [shape],
+            [Target("loop", mode, 0.9) for mode in ("forward", "train")],
+            architecture=architecture,
+            run=_directly,
+            sample=(FEATURES,),
+            has_vmap=False,
+        )
+        for name, (architecture, shape) in AWKWARD.items()
     ),
     Table(
         "any-pair",
@@ -256,7 +310,7 @@ TABLES = [
         ["loop"],
         targets=[
             Target("loop", mode, 1, ours=ours, remark=ours)
-            for ours in (OURS, f"{OURS} own forward", f"{OURS} stack", f"{OURS} fused stack")
+            for ours in (OURS, STACKED, f"{OURS} stack", f"{OURS} fused stack")
             for mode in ("forward", "train")
         ],
         backends=False,

@@ -7,6 +7,7 @@
 #include "isa.h"
 #include "passes.h"
 #include "threads.h"
+#include "watch.h"
 
 namespace linstack {
 namespace {
@@ -123,6 +124,9 @@ PyMethodDef methods[] = {method<attach_torch, 3>("attach_torch"),
                          method<call_chain_forward, 7>("chain_forward"),
                          method<call_chain_backward, 9>("chain_backward"),
                          {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+                         {"still_holds",
+                          reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(still_holds)),
+                          METH_FASTCALL, nullptr},
                          {}};
 
 PyModuleDef definition = {

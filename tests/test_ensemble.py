@@ -224,6 +224,15 @@ def test_other_objects_come_as_a_list_and_equal_values_once():
     assert (name, nothing) == ("name", None)
 
 
+class _Opaque:
+    pass
+
+
+def test_objects_that_cannot_be_compared_always_come_as_a_list():
+    ensemble = Ensemble([Made(lambda m, x: (m.a(x), _Opaque())) for _ in range(2)])
+    assert [len(ensemble(X)[1]) for _ in range(2)] == [2, 2]
+
+
 def test_an_output_is_the_users_own():
     ensemble = Ensemble([Made(lambda m, x: (m.a(x).sigmoid(), m.a.bias, x)) for _ in range(2)])
     before, x = copy.deepcopy(ensemble.state_dict()), X.clone()
@@ -496,6 +505,8 @@ def test_the_attention_of_a_transformer_draws_dropout():
 
 
 def _compiled(function, **options):
+    # Dynamo hides this warning of its own at a break of the graph, unless warnings are errors.
+    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
     torch.compiler.reset()
     return torch.compile(function, **{"backend": "aot_eager"} | options)
 
@@ -530,9 +541,25 @@ def test_compiled_code_maps_and_sees_a_later_change(stacked, is_whole):
         assert_close(mapped(xs)["y"][0], torch.stack(expected))
 
 
-def test_a_stacked_ensemble_stays_vectorised_in_compiled_code():
-    ensemble = Ensemble([Critic() for _ in range(3)], stacked=True)
-    assert chains_behind(_compiled(ensemble)(X[:, :3], X[:, :2]))
+@both_forms
+def test_compiled_code_vectorises_or_else_traces_the_loop(stacked):
+    ensemble, graphs = Ensemble([Critic() for _ in range(3)], stacked=stacked), []
+    compiled = _compiled(ensemble, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    assert chains_behind(compiled(X[:, :3], X[:, :2]))
+    assert not graphs
+    ensemble[1].fc1.register_forward_hook(lambda module, args, y: -y)
+    for _ in range(2):
+        assert_close([compiled(X[:, :3], X[:, :2])], loop(ensemble, X[:, :3], X[:, :2]))
+    assert len(graphs) == 1
+
+
+def test_one_graph_sees_a_setting_that_is_changed_on_stacked():
+    models = [nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(1.0)) for _ in range(2)]
+    ensemble = Ensemble(models, stacked=True)
+    y, compiled = ensemble(X), _compiled(ensemble, fullgraph=True)
+    for slope in (0.5, 0.25, 0.0):
+        ensemble.stacked[1].negative_slope = slope
+        assert_close(compiled(X), F.leaky_relu(y, slope))
 
 
 @both_forms

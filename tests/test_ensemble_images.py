@@ -103,3 +103,14 @@ def test_a_shared_and_a_transposed_convolution_under_autocast():
     with torch.autocast("cpu"), vectorised():
         expected = torch.stack([model(x) for model in models])
         assert_close(Ensemble(models)(x), expected, atol=0.02, rtol=0.02)
+
+
+def test_a_group_norm_keeps_its_digits_beside_a_large_mean():
+    models = [nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4)) for _ in range(2)]
+    for model in models:
+        nn.init.constant_(model[0].bias, 300)
+    x = torch.randn(3, 2, 60, 60)
+    with vectorised():
+        y = Ensemble(models)(x)
+    expected = torch.stack([model.double()(x.double()) for model in models])
+    assert_close(y, expected.float(), atol=1e-3, rtol=0)

@@ -237,3 +237,16 @@ def test_a_view_inside_a_model_trains_and_clips_its_members(members, stacked):
         norms = [nn.utils.clip_grad_norm_(model.parameters(), 0.1) for model in chosen]
         assert_close(linstack.clip_grad_norm_(view, 0.1), torch.stack(norms))
     assert_members_equal(ensemble, twin, atol=1e-4, rtol=1e-4)
+
+
+@both_forms
+def test_a_freeze_keeps_a_members_statistics_and_the_speed(stacked):
+    ensemble, twin = with_a_twin([with_statistics() for _ in range(3)], stacked)
+    with linstack.freeze(ensemble, torch.optim.SGD(ensemble.parameters()), members=[1]):
+        for _ in range(2):
+            with vectorised():
+                ensemble(X), ensemble[:2](X)
+            twin[0](X), twin[0](X), twin[2](X), ensemble[1](X)
+        with vectorised():
+            copy.deepcopy(ensemble)(X)
+    assert_members_equal(ensemble, twin)

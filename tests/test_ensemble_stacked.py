@@ -83,6 +83,28 @@ def test_what_is_changed_on_stacked_reaches_the_members():
     assert [layer.training for layer in ensemble[1].layers] == [False, True]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda stacked: stacked.append(nn.Linear(2, 2)),
+        lambda stacked: stacked.__delitem__(2),
+        lambda stacked: stacked[0].register_buffer("more", torch.zeros(3)),
+    ],
+)
+def test_stacked_takes_no_new_tensors(change):
+    ensemble, _ = _stacked()
+    change(ensemble.stacked)
+    with pytest.raises(ValueError, match="has changed on `stacked` and holds tensors"):
+        ensemble[0].state_dict()
+
+
+def test_a_shallow_copy_shares_the_parameters():
+    ensemble, twin = _stacked()
+    other = copy.copy(ensemble)
+    assert other.stacked is ensemble.stacked
+    assert_close([[other(X)], [ensemble(X)]], [loop(twin, X)] * 2)
+
+
 def test_an_optimizer_that_was_made_before_raises():
     models = nn.ModuleList(nn.Linear(4, 2) for _ in range(3))
     optimizer = torch.optim.Adam(models.parameters())
@@ -119,6 +141,12 @@ def _tied(is_tied):
     return model
 
 
+def _overlapping():
+    model = Made(None)
+    model.b.weight = nn.Parameter(model.a.weight[1:])
+    return model
+
+
 def _hooked():
     model = nn.Linear(2, 2)
     model.bias.register_hook(print)
@@ -144,8 +172,8 @@ class _WithExtraState(nn.Linear):
         (lambda: [nn.Linear(2, 2), nn.Linear(2, 2).double()], "float64"),
         (lambda: [nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False)], "frozen in model 1"),
         (lambda: [_tied(False), _tied(True)], "tied to a.weight in model 1"),
-        (lambda: [a := Critic(), Critic(), a], "fc1.weight of model 2 shares its memory"),
-        (lambda: [a := Critic().requires_grad_(False), copy.deepcopy(a), a], "only 2 of the"),
+        (lambda: [a := Critic(), Critic(), a], "of model 2 shares its memory"),
+        (lambda: [_overlapping()], "b.weight of model 0 shares its memory with a.weight"),
         (lambda: [nn.Linear(2, 2), _hooked()], "bias of model 1 .* has a hook"),
         (lambda: [_with_an_optimizer()], "holds an optimizer"),
         (lambda: [_WithExtraState(2, 2)], "stores _extra_state"),

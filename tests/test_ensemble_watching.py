@@ -1,8 +1,11 @@
 """An `Ensemble` vectorises a call only while it knows that to be the loop."""
 
+import collections
 import functools
+import gc
 import random
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import linstack
 from linstack import Ensemble
+from linstack._ensemble import watch
 from linstack._ensemble.mapped import running
 
 from .any_models import Made, with_statistics
@@ -62,6 +66,7 @@ def _configured():
         lambda m: m.layers.append(nn.Tanh()),
         lambda m: setattr(m.layers[0], "bias", None),
         lambda m: setattr(m.layers[0], "weight", nn.Parameter(torch.eye(4))),
+        lambda m: setattr(m.layers[1], "__class__", nn.Tanh),
         lambda m: setattr(m.layers[1], "forward", torch.sin),
         lambda m: parametrizations.weight_norm(
             m.layers[0]
@@ -179,6 +184,27 @@ def test_what_is_kept_outside_the_model_is_each_members_own():
             Ensemble([_Counts(1, 1), _Counts(1, 1)])(X)
     assert_close([_KEPT, kept, log.values], [[linear(m, X) for m in models] * 4] * 3)
     assert _Counts.calls == before + 8
+
+
+@at_any_cost
+def test_an_input_that_is_written_to_only_if_it_needs_no_copy():
+    ensemble = Ensemble([Made(lambda m, x: m.a(x.contiguous().mul_(2))) for _ in range(3)])
+    with vectorised():
+        ensemble(X.T.contiguous().T)
+    with torch.no_grad():
+        for x in (X.T.contiguous().T, X):
+            assert_close([ensemble(x.clone())], loop(ensemble, x.clone()))
+
+
+@at_any_cost
+def test_tensors_that_the_members_let_go_are_freed():
+    ensemble = Ensemble([nn.Linear(4, 2) for _ in range(3)])
+    ensemble(X)
+    old = weakref.ref(ensemble[0].weight)
+    ensemble.load_state_dict(ensemble.state_dict(), assign=True)
+    ensemble(X)
+    gc.collect()
+    assert old() is None
 
 
 @at_any_cost
@@ -374,3 +400,23 @@ def test_the_cost_rule_and_explain(build, members, rows, way):
             assert way in entry.reason
     with linstack.use_backend("aten"), vectorised():
         ensemble(torch.ones(rows, 4))
+
+
+@pytest.mark.parametrize("still_holds", [watch._still_holds, watch._still_holds_in_python])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table, items, empty: table.update(a=1.0),
+        lambda table, items, empty: table.popitem(),
+        lambda table, items, empty: items.append(None),
+        lambda table, items, empty: empty.add(items.pop()),
+    ],
+)
+def test_the_extension_notices_a_change_as_python_does(still_holds, change):
+    containers = collections.OrderedDict(a=1, b=X), [None, "word"], set()
+    items = tuple(watch._listed(containers))
+    assert still_holds(containers, items)
+    change(*containers)
+    assert not still_holds(containers, items)
+    with pytest.raises(TypeError):
+        still_holds((5,), (5,))

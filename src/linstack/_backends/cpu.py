@@ -39,6 +39,7 @@ class Extension:
         self.backward = functools.partial(native.backward, index)
         self.chain_forward = functools.partial(native.chain_forward, index)
         self.chain_backward = functools.partial(native.chain_backward, index)
+        self.still_holds = native.still_holds
 
 
 def _library_with_threads() -> str:

@@ -1,7 +1,8 @@
 """The hooks that linstack leaves on users' modules. Pickles name them as `linstack.<name>`."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -167,14 +168,27 @@ class _KeepBuffers:
     ) -> None:
         self._owner, self._rows = owner, rows
         self._is_a_norm = hasattr(owner, "reset_running_stats")
-        self._must_restore = False
+        self._must_restore = self._is_idle = False
         self.remember()
 
     def __call__(self, module: nn.Module, args: Args, *output: object) -> None:
+        if self._is_idle:
+            return
         if output:
             self.restore()
         else:
             self.save(module.training)
+
+    @contextlib.contextmanager
+    def around_a_whole_call(self) -> Iterator[None]:
+        """For an `Ensemble`, which can neither vectorise nor watch what the hooks do."""
+        self.save(is_training=True)
+        self._is_idle = True
+        try:
+            yield
+        finally:
+            self._is_idle = False
+            self.restore()
 
     def remember(self) -> None:
         self._saved = [buffer[rows].clone() for buffer, rows in self._buffers()]

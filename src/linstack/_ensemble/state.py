@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .generators import Generators
 from .references import Named, attributes, global_data, is_a, parts, reachable
 
 CONTAINERS = (dict, list, set, collections.deque)
@@ -63,27 +64,11 @@ def is_the_users(value: object) -> bool:
 def same_random_numbers(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Leave the generators of Python, NumPy, the CPU and these tensors' devices as they were."""
     with contextlib.ExitStack() as undo:
-        for restorer in generator_restorers(tensors):
-            undo.callback(restorer)
+        undo.callback(Generators(tensor.device for tensor in tensors).restore)
+        undo.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            undo.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
         yield
-
-
-def generator_restorers(
-    tensors: Iterable[Tensor], others: Iterable[object] = ()
-) -> list[Callable[[], object]]:
-    """The functions that put those generators back, and some `others`."""
-    found = [functools.partial(torch.set_rng_state, torch.get_rng_state())]
-    for device in {t.device for t in tensors if t.device.type not in ("cpu", "meta")}:
-        backend = torch.get_device_module(device)
-        found.append(
-            functools.partial(backend.set_rng_state, backend.get_rng_state(device), device)
-        )
-    found.append(functools.partial(random.setstate, random.getstate()))
-    if numpy_random := sys.modules.get("numpy.random"):
-        found.append(
-            functools.partial(numpy_random.set_state, numpy_random.get_state(legacy=False))
-        )
-    return [*found, *filter(None, map(_restorer, others))]
 
 
 class Snapshot:

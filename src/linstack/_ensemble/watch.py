@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._backends import cpu
 from .._torch.batching import version
 from .references import Named, attributes, is_a, parts, reachable
 from .state import CONTAINERS, is_the_users
@@ -28,11 +29,8 @@ class Watch:
     """
 
     def __init__(self, containers: Iterable[Any], with_values: Iterable[Any] = ()) -> None:
-        containers = list(containers)
-        # Most tables of a module are empty.
-        self._empty = [c for c in containers if not c]
-        self._views = [dict.values(c) if isinstance(c, dict) else c for c in containers if c]
-        self._items = list(itertools.chain.from_iterable(self._views))
+        self._containers = tuple(containers)
+        self._items = tuple(_listed(self._containers))
         self._with_values = list(with_values)
         self._values = list(map(value_of, self._with_values))
 
@@ -40,10 +38,25 @@ class Watch:
         return len(self._items)
 
     def has_changed(self) -> bool:
-        items = list(itertools.chain.from_iterable(self._views))
-        if len(items) != len(self._items) or not all(map(operator.is_, items, self._items)):
+        if not _still_holds(self._containers, self._items):
             return True
-        return any(self._empty) or self._values != [*map(value_of, self._with_values)]
+        return self._values != [*map(value_of, self._with_values)]
+
+
+def _listed(containers: tuple[Any, ...]) -> list[object]:
+    items: list[object] = []
+    for container in containers:
+        items.append(container)
+        items += dict.values(container) if isinstance(container, dict) else container
+    return items
+
+
+def _still_holds_in_python(containers: tuple[Any, ...], expected: tuple[object, ...]) -> bool:
+    items = _listed(containers)
+    return len(items) == len(expected) and all(map(operator.is_, items, expected))
+
+
+_still_holds = getattr(cpu.EXTENSION, "still_holds", _still_holds_in_python)
 
 
 class Contents:

@@ -100,13 +100,11 @@ def has_only_pre_hook(module: nn.Module, hook: object) -> bool:
 
 def call_changers(module: nn.Module) -> list[object]:
     """What was attached to this one module to change its calls: hooks, or another `forward`."""
-    found = [hook for name in HOOK_TABLES for hook in getattr(module, name).values()]
-    found += [module.forward] if "forward" in module.__dict__ else []
-    return [hook for hook in found if hook is not _marker_hook]
+    return call_hooks(module) + ([module.forward] if "forward" in module.__dict__ else [])
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any(hook is not _marker_hook for table in _hooks_of(module) for hook in table.values())
+def call_hooks(module: nn.Module) -> list[object]:
+    return [h for table in _hooks_of(module) for h in table.values() if h is not _marker_hook]
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

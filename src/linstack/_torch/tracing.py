@@ -78,11 +78,6 @@ def _ask_about_breaks(context: Any) -> None:
         ask().symbolic_locals["result"] = ConstantVariable.create(not is_whole)
 
 
-def break_graph(reason: str) -> None:
-    """Under Dynamo. With `fullgraph=True`, the user gets the reason in an error."""
-    torch._dynamo.graph_break(msg=reason)
-
-
 UNAVAILABLE: Any = object()
 
 

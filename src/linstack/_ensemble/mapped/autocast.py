@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._op import caches
 from ..._torch.batching import Level
 from ..containers import Args, Arguments, Kwargs, map_tensors, tensors_in
-from .generators import Generators
+from ..generators import Generators
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}

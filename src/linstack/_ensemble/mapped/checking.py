@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._torch.batching import Level
 from ..._torch.names import check_padding
-from ..containers import Args, Kwargs, map_tensors, tensors_in
+from ..containers import Args, Kwargs, leaves_of, map_tensors, tensors_in
 from .mode import Trace, Vectorising
 from .refusal import NotVectorisable
 from .slots import Slot
@@ -44,7 +44,10 @@ def checked_trace(
     with warnings.catch_warnings(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
         warnings.simplefilter("ignore")  # The loop has given the model's own.
         warnings.filterwarnings("error", "There is a performance drop")
-        found = tensors_in(run_template(call, lambda level: _Learning(level, gather, steps, call)))
+        output, _ = run_template(call, lambda level: _Learning(level, gather, steps, call))
+        if [*map(type, leaves_of(output))] != [*map(type, leaves_of(loop_output))]:
+            raise NotVectorisable("it returns objects that only the loop makes for each member")
+        found = tensors_in(output)
         _compare("outputs", found, tensors_in(loop_output), None if plan.draws else tolerance)
         allowed = None if plan.draws and generators.have_moved() else tolerance
         # The loop's own gradients would run the user's hooks, so the template gives the last one's.
@@ -90,7 +93,7 @@ def _compare(what: str, found: list[Tensor], expected: list[Tensor], tolerance: 
         for a, b in zip(found, expected, strict=True):
             if a.is_floating_point() or a.is_complex():
                 is_equal &= torch.equal(a.isfinite(), b.isfinite())
-                is_equal &= _size(a - b) <= tolerance * (_size(b) + floor) + 1e-6
+                is_equal &= _size(a - b) <= tolerance * (_size(b) + floor) + 1e-6 * b.numel() ** 0.5
             else:
                 is_equal &= torch.equal(a, b)
     if not is_equal:

@@ -1,7 +1,7 @@
 """Estimates whether a vectorised call gains. It reads no clock, so that a seeded run repeats.
 
 The figures are microseconds on two cores of a Zen 3, fitted to a thousand random models and shapes.
-`python -m benchmarks any-worst` has cases on both sides of the rule.
+`make bench-any` has cases on both sides of the rule.
 """
 
 import collections
@@ -14,7 +14,12 @@ from .slots import Slot
 
 # Each pair is for a call without gradients, and for one with its backward pass.
 _ONCE = {"call": (170, 350), "operator": (22, 41), "layer": (87, 137), "question": (5, 5)}
-_SAVED_FOR_EACH_MEMBER = {"operator": (5.5, 18), "layer": (15, 46), "held value": (-0.04, -0.04)}
+_SAVED_FOR_EACH_MEMBER = {
+    "operator": (5.5, 18),
+    "layer": (15, 46),
+    "row": (4, 25),
+    "held value": (-0.01, -0.01),
+}
 # What a CPU saves on a thousand elements of a member's results, by the name of the operator.
 _SAVED_ON_ELEMENTS = {
     "bernoulli": (9, 9),
@@ -22,8 +27,9 @@ _SAVED_ON_ELEMENTS = {
     "layer_norm": (0.5, 2),
     "addmm": (0.2, 0.9),
     "batch_norm": (-1, -1.8),
-    "group_norm": (-3, -4),
+    "group_norm": (-1, -1.8),
     "gathered": (-0.3, -0.35),
+    "in rows": (0, 0.35),  # The loop would stack their gradients.
     "huge": (-0.6, -1.5),
 }
 _LAYERS = "mm", "convolution", "norm", "attention", "embedding"
@@ -52,11 +58,13 @@ class Work:
         for slot in slots:
             if slot.number not in self._slots:
                 self._slots.add(slot.number)
+                self.counts["row"] += slot.is_stacked
+                self._add("in rows", _size_of_one(slot) * slot.is_stacked)
                 self.copies(slot, times=not slot.is_stacked)
 
     def copies(self, slot: Slot, times: int) -> None:
         """Count these many copies of one member's tensor."""
-        size = slot.sources[0].numel() // (len(slot.sources[0]) if slot.is_stacked else 1)
+        size = _size_of_one(slot)
         for _ in range(times):
             self._add("gathered", size)
             self._add(None, size)
@@ -78,3 +86,7 @@ class Work:
         if saved <= 0:
             return "its tensors are too large for copying them side by side to pay"
         return f"{self._members} members of this size are too few for vectorising them to pay"
+
+
+def _size_of_one(slot: Slot) -> int:
+    return slot.sources[0].numel() // (len(slot.sources[0]) if slot.is_stacked else 1)

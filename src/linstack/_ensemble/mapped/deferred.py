@@ -83,6 +83,7 @@ class DeferredRun:
     def __init__(self, level: Level, call_now: Callable[[Any, Args, Kwargs], Any]) -> None:
         self._level, self._call_now = level, call_now
         self._calls: list[_Call] = []
+        self.chains: list[tuple[tuple[Layer, ...], Tensors]] = []  # Those that a kernel has run.
         # Each call's result, for as long as the model holds it and nothing has overwritten it.
         self._results: list[weakref.ref[Placeholder] | None] = []
 
@@ -144,6 +145,8 @@ class DeferredRun:
             layers = tuple([call[0] for call in calls])
             tensors = tuple([tensor for call in calls for tensor in call[1]])
             count, y = level.outside(self._as_a_chain, layers, x, tensors)
+            if y is not None:
+                self.chains.append((layers, tensors))
             for call in calls[:count] if y is None else ():
                 x = self._alone(call, x)
             x, calls = x if y is None else level.batched(y), calls[count:]

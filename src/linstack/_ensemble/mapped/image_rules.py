@@ -125,9 +125,19 @@ def batch_norm(level: Level, input: Tensor, *statistics: Any, **options: Any) ->
 def group_norm(
     level: Level, input: Tensor, groups: int, weight: Any, bias: Any, eps: float
 ) -> Tensor | None:
-    """With the channels last, vmap raises and torch's own kernel loses three digits."""
+    """vmap has no rule for the channels last."""
     if not (level.holds(input) and input.dim() > 1 and input.numel()):
         return None
-    x = _channels_first(_side_by_side(level, input))
+    x, groups = _side_by_side(level, input), groups * level.members
     weight, bias = (t if t is None else level.stacked(t).flatten() for t in (weight, bias))
-    return _apart(level, level.outside(F.group_norm, x, groups * level.members, weight, bias, eps))
+    # In that format, torch's backward pass can crash unless the input needs a gradient.
+    is_safe = x.dtype is torch.float32 and (x.requires_grad or not torch.is_grad_enabled())
+    if is_safe and x.dim() == 4 and x.stride(1) == 1 and _is_unambiguous(x) and input.shape[1] > 1:
+        # Its kernel sums squares, and would lose digits to a large mean. So each group is moved to
+        # one of its own values, which changes no result.
+        middle = x.detach()[:, :, x.shape[2] // 2, x.shape[3] // 2].unflatten(1, (groups, -1))
+        x = x - middle[..., :1].expand_as(middle).flatten(1)[..., None, None]
+        x = x.contiguous(memory_format=torch.channels_last)
+    else:
+        x = _channels_first(x)
+    return _apart(level, level.outside(F.group_norm, x, groups, weight, bias, eps))

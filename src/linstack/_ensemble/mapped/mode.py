@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ..._op.chain import Layer
 from ..._torch.batching import Level, version
 from ..._torch.calls import any_autocast_enabled
 from ..._torch.checkpoints import saved_tensors_hooks
@@ -43,7 +44,8 @@ class Vectorising(TorchFunctionMode):
         self._gathered: dict[int, Tensor] = {}
         self._has_moved_channels = False
         self._copied: list[tuple[Tensor, int]] = []
-        self._has_failed = False
+        self._chains = self._run.chains
+        self._has_failed = self._made_other_calls = False
 
     def run(self, request: Request, model: nn.Module) -> object:
         self._numbers = request.numbers()
@@ -66,6 +68,14 @@ class Vectorising(TorchFunctionMode):
             with in_modes(self._modes):
                 values = self._gathered[slot.number] = self._gather(slot)
         return values
+
+    def only_chain(self) -> tuple[tuple[Layer, ...], list[int | None]] | None:
+        """If the call was nothing else, its layers and the number of each step's slot."""
+        if self._made_other_calls or len(self._chains) != 1:
+            return None
+        layers, tensors = self._chains[0]
+        numbers = {id(values): number for number, values in self._gathered.items()}
+        return layers, [None if tensor is None else numbers[id(tensor)] for tensor in tensors]
 
     def __torch_function__(
         self, function: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -121,6 +131,7 @@ class Vectorising(TorchFunctionMode):
         return self._call_now(function, args, kwargs)
 
     def _call_now(self, function: Any, args: Any, kwargs: Kwargs) -> object:
+        self._made_other_calls = True
         result: Any = None
         if function in RULES:
             result = RULES[function](self._level, *args, **kwargs)

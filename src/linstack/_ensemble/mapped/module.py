@@ -14,12 +14,12 @@ from ..._arguments.checks import checked_models, label
 from ..._layers.members import HasMembers, check_stored_count
 from ..._torch.calls import never_compiled
 from ..._torch.modules import children_in_turn, replicas_of, reset_method, set_children
-from ..._torch.tracing import break_graph, may_break_graph
+from ..._torch.tracing import may_break_graph
 from ..axis import IS_A_VIEW
 from ..copies import copy_with
 from .outputs import looped
 from .request import Request, mapped_request
-from .running import Runner
+from .running import Loop, Runner, note_loop
 from .stacking import Stacking, shared_by, stacked_model
 from .stored import join_members, members_of_old_pickle, split_into_members
 
@@ -100,17 +100,22 @@ class Ensemble(nn.ModuleList, HasMembers):
 
     def _run(self, request: Request) -> Any:
         if not is_dynamo_compiling():
-            return self._run_eagerly(request)
-        if self._stacking is None or not may_break_graph():
+            output = self._run_unless_it_loops(request)
+        elif may_break_graph():  # A vectorised call is faster than the compiled loop.
+            output = torch.compiler.disable(self._run_unless_it_loops)(request)
+        else:
+            if self._stacking and not self._stacking.pass_on_changes_while_compiling():
+                raise RuntimeError("a setting of `stacked` has changed: make one uncompiled call")
             return looped(self._members(), request)
-        # Dynamo cannot resume inside `try`. So after the break, this method runs uncompiled.
-        try:
-            break_graph("a stacked Ensemble is faster than its compiled loop")
-        finally:
-            pass
+        if type(output) is not Loop:
+            return output
+        reason, output = output.reason, looped(self._members(), request)
+        if not is_dynamo_compiling():
+            note_loop(reason)
+        return output
 
     @never_compiled
-    def _run_eagerly(self, request: Request) -> Any:
+    def _run_unless_it_loops(self, request: Request) -> Any:
         if not (members := self._members()):
             raise ValueError("expected at least one model in the Ensemble, got none")
         return self._runner.run(members, self._pool, request)
@@ -193,17 +198,17 @@ class Ensemble(nn.ModuleList, HasMembers):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         members = self._members()
-        if self._is_stacked:
+        if self._stacking and self._is_stacked:
             join_members(state_dict, prefix, self.stacked, len(members))
-            for name, own in self.stacked.state_dict(prefix=f"{prefix}stacked.").items():
-                if any(own.data_ptr() == t.data_ptr() for _, _, t in self._inner_tensors()):
-                    check_stored_count(name, state_dict.get(name), own)
+            for key, _, _, own in self._stacking.tensors():
+                check_stored_count(key, state_dict.get(f"{prefix}stacked.{key}"), own)
         else:
             split_into_members(state_dict, prefix, members, self._pool or members)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
-        return self._stacking.tensors() if self._stacking and self._is_stacked else ()
+        found = self._stacking.tensors() if self._stacking and self._is_stacked else ()
+        return [(module, name, tensor) for _, module, name, tensor in found]
 
     def _owners(self) -> dict[Tensor, int]:
         if self._is_stacked:
@@ -223,9 +228,8 @@ class Ensemble(nn.ModuleList, HasMembers):
 
     def plain_member(self, member: int) -> nn.Module:
         """It holds the very parts that the members share."""
-        return (
-            copy_with(self[member], shared_by(self._members())) if self._stacking else self[member]
-        )
+        members = self._members()
+        return copy_with(members[member], shared_by(members)) if self._stacking else members[member]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

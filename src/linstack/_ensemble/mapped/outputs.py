@@ -22,16 +22,15 @@ from .template import Differing
 
 
 def looped(members: Sequence[nn.Module], request: Request) -> Any:
-    if request.is_mapped:
-        return stacked_outputs(
-            [as_returned(request.for_member(k)(m)) for k, m in enumerate(members)]
-        )
-    return stacked_outputs([as_returned(request(member)) for member in members])
+    if request.function is None:  # This is the usual call, and the calls of a loop may be tiny.
+        _, args, kwargs, _ = request
+        return stacked_outputs([as_returned(member(*args, **kwargs)) for member in members])
+    return stacked_outputs([as_returned(request.for_member(k)(m)) for k, m in enumerate(members)])
 
 
 def as_returned(output: object) -> object:
     """In new containers, because the next member may fill in and return the same dict."""
-    return output if isinstance(output, Tensor) else map_leaves(lambda leaf: leaf, output)
+    return output if type(output) is Tensor else map_leaves(lambda leaf: leaf, output)
 
 
 def _stacks_itself(value: object) -> bool:
@@ -41,8 +40,8 @@ def _stacks_itself(value: object) -> bool:
 
 def stacked_outputs(outputs: Sequence[Any]) -> Any:
     """From the output of each member."""
-    if isinstance(outputs[0], Tensor):
-        return _stacked_leaf(outputs)
+    if set(map(type, outputs)) == {Tensor}:
+        return _stacked_tensors(outputs)
     leaves: list[list[object]] = [[] for _ in outputs]
     outlines = [
         map_leaves(own.append, y, _stacks_itself) for own, y in zip(leaves, outputs, strict=True)
@@ -101,20 +100,24 @@ def _with_rows(value: object, memo: dict[int, Any]) -> object:
 def _stacked_leaf(values: Sequence[Any]) -> object:
     first = values[0]
     if all(map(_stacks_itself, values)):
-        try:
-            return torch.stack(list(values))
-        except RuntimeError as error:
-            shapes = [tuple(value.shape) for value in values]
-            if is_watched() or len(set(shapes)) == 1:
-                raise
-            raise ValueError(
-                f"expected an output to have one shape in all members, got {shapes}: pad it, or "
-                "call the members one by one"
-            ) from error
+        return _stacked_tensors(values)
     if all(isinstance(v, Distribution) and type(v) is type(first) for v in values):
         joined = _stacked_distribution(values)
         return list(values) if joined is None else joined
     return first if _are_one_value(values) else list(values)
+
+
+def _stacked_tensors(values: Sequence[Tensor]) -> Tensor:
+    try:
+        return torch.stack(list(values))
+    except RuntimeError as error:
+        shapes = [tuple(value.shape) for value in values]
+        if is_watched() or len(set(shapes)) == 1:
+            raise
+        raise ValueError(
+            f"expected an output to have one shape in all members, got {shapes}: pad it, or call "
+            "the members one by one"
+        ) from error
 
 
 def _are_one_value(values: Sequence[Any]) -> bool:

@@ -40,7 +40,7 @@ class Request(NamedTuple):
         return Request(self.function, args, self.kwargs)
 
     def for_member(self, turn: int) -> "Request":
-        return self.with_rows([tensor[turn] for tensor in self.mapped()])
+        return self.with_rows([t[turn] for t in self.mapped()]) if self.is_mapped else self
 
     def form(self) -> tuple[object, ...]:
         """What may send a call another way through the model. A new lambda has the old one's."""
@@ -71,7 +71,9 @@ class Request(NamedTuple):
 
 def _kind_of(value: Any, depth: int = 0) -> object:
     if isinstance(value, Tensor):
-        return value.is_nested or _kind_of_tensor(value.shape, value.dtype, value.is_cpu)
+        if value.is_nested or value.layout is not torch.strided:
+            return value.layout
+        return _kind_of_tensor(value.shape, value.dtype, value.is_cpu, value.is_contiguous())
     if type(value) in (bool, int, float, str):
         return type(value), not value
     if depth < 2 and isinstance(value, (Mapping, list, tuple)):

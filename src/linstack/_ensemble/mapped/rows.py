@@ -11,8 +11,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._torch.batching import version
-from ..._torch.calls import is_transformed
+from ..._torch.calls import is_traced, is_transformed
 from ..references import Cache
+
+NOTHING_NEW = (
+    "the members of a stacked Ensemble cannot follow {!r}, which has changed on `stacked` and "
+    "holds tensors: change the models of unstack(ensemble), and make a new Ensemble of them"
+)
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
@@ -85,10 +90,6 @@ def _check_fits(row: Tensor, values: object) -> None:
         _refuse()
 
 
-def _is_same_row(a: object, b: object) -> bool:
-    return isinstance(a, Row) and isinstance(b, Row) and a.whole is b.whole and a.member == b.member
-
-
 class Moved(nn.Parameter):
     """What a parameter becomes once a row has taken its place. An optimizer may still hold it."""
 
@@ -125,42 +126,50 @@ class Rows:
     """Splits one stacked tensor. All its rows share a node of autograd, which stacks them again."""
 
     def __init__(self) -> None:
-        self._last: tuple[object, tuple[Tensor, ...]] = None, ()
+        self._last: tuple[Tensor | None, object, dict[int, Tensor]] = None, None, {}
 
     def row(self, whole: Tensor, member: int) -> Tensor:
-        if is_dynamo_compiling() or is_transformed() or type(whole) not in (Tensor, nn.Parameter):
+        if is_dynamo_compiling() or is_traced():
             return whole[member]
-        if not (whole.requires_grad or isinstance(whole, nn.Parameter)):
-            return Row.of(whole, member, whole.data[member])
-        facts = id(whole), whole.data_ptr(), version(whole), whole.requires_grad, whole.dtype
-        known, rows = self._last
-        if facts != known:
+        last, facts, rows = self._last
+        if whole is not last or facts != _facts_of(whole):
+            if is_transformed() or type(whole) not in (Tensor, nn.Parameter):
+                return whole[member]
             with torch.inference_mode(False), torch.enable_grad():  # They outlive these modes.
-                rows = _Unbind.apply(whole)
-            self._last = facts, rows
+                rows = dict(enumerate(_Unbind.apply(whole))) if whole.requires_grad else {}
+            self._last = whole, _facts_of(whole), rows
+        if member not in rows:
+            with torch.inference_mode(whole.is_inference()):
+                rows[member] = Row.of(whole, member, whole.data[member].data)
         return rows[member]
+
+
+def _facts_of(whole: Tensor) -> object:
+    return whole.data_ptr(), version(whole), whole.requires_grad
 
 
 class RowTable(Cache, MutableMapping[str, Any]):
     """A member's parameters or buffers. `source` is that table of the stacked model.
 
-    A name that is not in `rows` is of something that the members share.
+    `rows` has None for a tensor that the members share.
     """
 
-    def __init__(self, source: dict[str, Any], rows: dict[str, Rows], member: int) -> None:
-        self.source, self.rows, self._member = source, rows, member
+    def __init__(self, source: dict[str, Any], rows: dict[str, Rows | None], member: int) -> None:
+        self.source, self._rows, self._member = source, rows, member
 
     def __getitem__(self, name: str) -> Any:
-        whole = self.source[name]
-        if whole is None or name not in self.rows:
-            return whole
-        return self.rows[name].row(whole, self._member)
+        if (whole := self.source[name]) is None:
+            return None
+        if name not in self._rows:
+            raise ValueError(NOTHING_NEW.format(name))
+        rows = self._rows[name]
+        return whole if rows is None else rows.row(whole, self._member)
 
     def __setitem__(self, name: str, values: Any) -> None:
         row = self.get(name)
-        if name in self and (values is row or _is_same_row(values, row)):
+        if name in self and values is row:
             return
-        if not isinstance(row, Tensor) or name not in self.rows or isinstance(row, nn.Parameter):
+        if row is None or self._rows[name] is None or isinstance(row, nn.Parameter):
             _refuse()
         _check_fits(row, values)
         # Autograd may have saved the old values, so they are not overwritten.

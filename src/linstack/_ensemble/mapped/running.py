@@ -14,9 +14,8 @@ from ..._torch.calls import is_transformed
 from ..._torch.modules import any_global_hook, caches_parametrizations
 from ..._torch.names import NO_VMAP
 from ..._torch.notices import say_once
+from ..generators import Generators
 from ..references import Cache
-from .generators import Generators
-from .outputs import looped
 from .pace import Pace
 from .refusal import NotVectorisable
 from .request import Request
@@ -26,6 +25,12 @@ from .watching import can_watch, watched
 
 _MOST_TEMPLATES = 4  # A program goes back and forth between a few modes.
 _MOST_FORMS = 256
+
+
+class Loop(NamedTuple):
+    """In place of an output: the caller is to run the loop, which `torch.compile` may trace."""
+
+    reason: str
 
 
 class _Way(NamedTuple):
@@ -45,11 +50,11 @@ class Runner(Cache):
         self._ways: dict[Hashable, _Way | None] = {}
 
     def run(self, members: list[nn.Module], pool: list[nn.Module] | None, request: Request) -> Any:
-        """For a view, `pool` has all the members of its ensemble."""
+        """The output, or a `Loop`. For a view, `pool` has all the members of its ensemble."""
         if NO_VMAP:
             say_once(f"every Ensemble runs member by member, because {NO_VMAP}")
         if NO_VMAP or is_transformed():
-            return _loop(members, request, NO_VMAP or "a tracer or a transform follows the call")[0]
+            return Loop(NO_VMAP or "a tracer or a transform follows the call")
         form = len(members), members[0].training, request.form()
         if not checkpoints.may_be_recomputed():
             return self._choose(members, pool, request, form)[0]
@@ -58,7 +63,7 @@ class Runner(Cache):
         key = form, *map(id, members), Generators(request.devices()).fingerprint()
         if key in self._ways:
             if (way := self._ways[key]) is None:
-                return _loop(members, request, "a checkpoint may yet repeat a call that did")[0]
+                return Loop("a checkpoint may yet repeat a call that did")
             if checkpoints.is_in_backward():
                 return _repeated(way, request)
         output, self._ways[key] = self._choose(members, pool, request, form)
@@ -72,9 +77,9 @@ class Runner(Cache):
         form, is_forced = (form, request.gradients()), forced.name != "auto"
         pace = self._paces[form]
         if pace.skips_this_call() and not is_forced and journal.notes is None:
-            return looped(members, request), None
+            return Loop(pace.reason), None
         if any_global_hook() or caches_parametrizations():
-            return _loop(members, request, "a global hook or parametrize.cached is on")
+            return Loop("a global hook or parametrize.cached is on"), None
         call = self._look_up(members, request)
         known = call and call.template.verdicts.get(form)
         is_for_other_members = call and isinstance(known, Plan) and not known.covers(call)
@@ -84,10 +89,10 @@ class Runner(Cache):
                 pace.note_gain()
                 return output, _Way(known, *call[:2])
         if not can_watch():
-            return _loop(members, request, "a mode follows the call, and would see the watching")
+            return Loop("a mode follows the call, and would see the watching"), None
         if isinstance(known, str) or not (is_forced or pace.may_watch()):
             pace.rest()
-            return _loop(members, request, known if isinstance(known, str) else pace.reason)
+            return Loop(known if isinstance(known, str) else pace.reason), None
         if call is None or call.template.is_spoiled:
             call = self._start(members, pool, request)
         if len(self._paces) > _MOST_FORMS:
@@ -116,7 +121,9 @@ class Runner(Cache):
         template = Template(pool if pool and {*members} <= {*pool} else members)
         if template.obstacle and template.members != members:  # It may lie in other members.
             template = Template(members)
-        self._templates = [template, *self._templates[: _MOST_TEMPLATES - 1]]
+        # The others would keep tensors alive that the members have let go.
+        kept = [old for old in self._templates if old.has_the_tensors_of(template)]
+        self._templates = [template, *kept[: _MOST_TEMPLATES - 1]]
         return Call(template, template.positions_of(members), request)
 
 
@@ -127,20 +134,19 @@ def _learn(call: Call, form: Hashable, pace: Pace, weighs_cost: bool) -> tuple[A
             verdicts[form] = reason
         else:
             pace.note_failure(reason)
-        note(None, f"it runs member by member, because {reason}")
+        note_loop(reason)
         return output, None
     plan = verdicts[form] = plan.joined(verdicts[form]) if form in verdicts else plan
     try:
         return vectorised(plan, call), _Way(plan, *call[:2])
     except NotVectorisable as refusal:
-        reason = str(refusal)
-    return _loop(call.members(), call.request, reason)
+        return Loop(str(refusal)), None
 
 
-def _loop(members: list[nn.Module], request: Request, reason: str) -> tuple[Any, None]:
-    output = looped(members, request)
-    note(None, f"it runs member by member, because {reason}")
-    return output, None
+def note_loop(reason: str) -> None:
+    """Call this after the loop, whose layers may make notes of their own."""
+    if journal.notes is not None:
+        note(None, f"it runs member by member, because {reason}")
 
 
 def _repeated(way: _Way, request: Request) -> Any:
@@ -154,4 +160,4 @@ def _repeated(way: _Way, request: Request) -> Any:
                 f"a checkpoint cannot repeat the random numbers of an Ensemble, because {refusal}: "
                 "pass use_reentrant=False, or checkpoint each member"
             ) from refusal
-    return looped(call.members(), request)
+        return Loop(str(refusal))

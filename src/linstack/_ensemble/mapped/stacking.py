@@ -1,8 +1,9 @@
 """The stacked form of an `Ensemble`: one model holds all the values, and the members their rows."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,12 @@ from ..._torch.modules import (
     replace_tensor_tables,
     tables,
 )
+from ..._torch.tracing import while_compiling
 from ..copies import copy_with
 from ..replicas import SETTINGS, objects_of
 from ..shards import check_not_sharded
 from ..watch import Watch, containers_among, state_in
-from .rows import Moved, Rows, RowTable
+from .rows import NOTHING_NEW, Moved, Rows, RowTable
 
 # A module's path in a model, and the name of one of its parameters or buffers.
 Place = tuple[str, str]
@@ -50,27 +52,37 @@ def stacked_model(models: Sequence[nn.Module]) -> tuple[nn.Module, set[Place]]:
             if found != expected:
                 _refuse(f"{_key(place)} is {expected} in model 0 and {found} in model {position}")
     replacements, places = shared_by(models), set()
-    owners: dict[object, tuple[int, int]] = {}
+    spans: dict[tuple[int, int], _Span] = {}
     for place, first in each[0].items():
         tensors = [own[place] for own in each]
         if len(models) > 1 and all(tensor is first for tensor in tensors):
             continue
         for position, tensor in enumerate(tensors):
+            what = f"{_key(place)} of model {position}"
             if tensor.layout is not torch.strided or has_gradient_hooks(tensor):
-                _refuse(f"{_key(place)} of model {position} is sparse, or has a hook")
-            start = tensor.device, tensor.data_ptr() or id(tensor)
-            owner = owners.setdefault(start, (position, id(tensor)))
-            if owner != (position, id(tensor)) and tensor.requires_grad:
-                _refuse(f"{_key(place)} of model {position} shares its memory with another tensor")
+                _refuse(f"{what} is sparse, or has a hook")
+            spans[position, id(tensor)] = _span(tensor, what)
         replacements[id(first)] = like(first, torch.stack([t.detach() for t in tensors]))
         places.add(place)
-    # A module that only some of them share has no single row.
-    for key, count in collections.Counter(
-        id(m) for model in models for m in model.modules()
-    ).items():
-        if 1 < count < len(models) and any(map(len, tables(replacements[key])[:2])):
-            _refuse(f"only {count} of the models share a {type(replacements[key]).__name__}")
+    for one, next_one in itertools.pairwise(sorted(spans.values())):
+        if one.device == next_one.device and next_one.start < one.end:
+            _refuse(f"{next_one.what} shares its memory with {one.what}")
     return copy_with(models[0], replacements), places
+
+
+class _Span(NamedTuple):
+    device: str
+    start: int
+    end: int
+    what: str
+
+
+def _span(tensor: Tensor, what: str) -> _Span:
+    """The memory of a tensor, or else one byte that stands for the object."""
+    if not (tensor.numel() and (start := tensor.data_ptr())) or tensor.is_meta:
+        return _Span("", id(tensor), id(tensor) + 1, what)
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return _Span(str(tensor.device), start, start + (last + 1) * tensor.element_size(), what)
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -128,61 +140,79 @@ class Stacking:
         # Each module of the stacked model that is not shared, with that of each member.
         self._modules: list[tuple[nn.Module, list[nn.Module]]] = []
         splitters: dict[int, Rows] = collections.defaultdict(Rows)
-        moved = []
+        moved: list[Any] = []
         for path, module in stacked.named_modules():
-            own = {m: named[path] for m, named in enumerate(theirs) if path in named}
-            if own[0] is not module:
-                self._modules.append((module, list(own.values())))
+            own = {member: named[path] for member, named in enumerate(theirs) if path in named}
+            if own[0] is module:
+                continue
+            self._modules.append((module, list(own.values())))
             sources = tables(module)[:2]
+            tensors = {name: t for source in sources for name, t in source.items() if t is not None}
             rows = {
-                n: splitters[id(t)] for s in sources for n, t in s.items() if (path, n) in places
+                n: splitters[id(t)] if (path, n) in places else None for n, t in tensors.items()
             }
-            for member, theirs_there in (
-                own.items() if any(sources) and own[0] is not module else ()
-            ):
-                moved += [p for n, p in tables(theirs_there)[0].items() if n in rows]
-                replace_tensor_tables(theirs_there, *(RowTable(s, rows, member) for s in sources))
-        for parameter in {id(p): p for p in moved if p is not None and p.requires_grad}.values():
+            for member, theirs_here in own.items() if any(sources) else ():
+                moved += [p for name, p in tables(theirs_here)[0].items() if rows.get(name)]
+                replace_tensor_tables(theirs_here, *(RowTable(s, rows, member) for s in sources))
+        for parameter in [p for p in moved if type(p) is nn.Parameter and p.requires_grad]:
             parameter.__class__ = Moved
         self._remember()
 
-    def tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
-        """The stacked ones, each with its module and name."""
+    def tensors(self) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+        """The stacked ones, each with its key, module and name."""
         for path, module in self.stacked.named_modules():
             for name, tensor in {**tables(module)[0], **tables(module)[1]}.items():
                 if (path, name) in self.places and tensor is not None:
-                    yield module, name, tensor
+                    yield _key((path, name)), module, name, tensor
 
     def _remember(self) -> None:
         self._seen = [(t, dict(t)) for module, _ in self._modules for t in _settings_of(module)]
+        self._plain_settings = [
+            (module, name, value)
+            for module, _ in self._modules
+            for name, value in vars(module).items()
+            if type(value) in (bool, int, float, str) and value == value
+        ]
         stops = {id(module) for module in self.stacked.modules()}
-        self._objects = {
+        objects = {
             (id(vars(module)), name): containers_among(state_in(value, stops))
             for module, theirs in self._modules
             for name, value in objects_of(module)
             if value is not vars(theirs[0]).get(name)
         }
-        self._watches = {key: Watch(containers) for key, containers in self._objects.items()}
-        inner = [container for containers in self._objects.values() for container in containers]
-        self._watch = Watch([table for table, _ in self._seen] + inner)
+        self._watches = {key: Watch(containers) for key, containers in objects.items()}
+        self._watch = Watch(itertools.chain((table for table, _ in self._seen), *objects.values()))
 
     def pass_on_changes(self) -> None:
         """Give each member the settings, layers and hooks that have changed on `stacked`."""
         if not self._watch.has_changed():
             return
-        theirs = (
-            each for _, own in self._modules for each in zip(*map(_settings_of, own), strict=True)
-        )
-        changed = {key for key, watch in self._watches.items() if watch.has_changed()}
-        for (table, before), their_tables in zip(self._seen, theirs, strict=True):
-            kept = {
-                k for k in before if table.get(k) is before[k] and (id(table), k) not in changed
+        mutated = {key for key, watch in self._watches.items() if watch.has_changed()}
+        changes = [
+            {
+                k: v
+                for k, v in table.items()
+                if before.get(k, ...) is not v or (id(table), k) in mutated
             }
+            for table, before in self._seen
+        ]
+        for name, value in (item for changed in changes for item in changed.items()):
+            if any(
+                isinstance(part, nn.Module) and part.state_dict() for part in state_in(value, ())
+            ):
+                raise ValueError(NOTHING_NEW.format(name))
+        theirs = (t for _, own in self._modules for t in zip(*map(_settings_of, own), strict=True))
+        for (table, before), changed, their_tables in zip(self._seen, changes, theirs, strict=True):
             for own in their_tables:
-                own.update({key: value for key, value in table.items() if key not in kept})
+                own.update(changed)
                 for key in before.keys() - table.keys():
                     own.pop(key, None)
         self._remember()
+
+    def pass_on_changes_while_compiling(self) -> bool:
+        """Because Dynamo sees the settings compared, it compiles again when one changes."""
+        while_compiling(Stacking.pass_on_changes, self)
+        return all(getattr(module, name) == value for module, name, value in self._plain_settings)
 
     def show_modes(self) -> None:
         """A model's own `train` may use its weights, so that of the stacked model never runs."""

@@ -1,5 +1,6 @@
 """Opens the other form's `state_dict`, and the pickles of formats 0.1 and 0.2."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,13 +34,11 @@ def split_into_members(
 
 def join_members(state_dict: dict[str, Any], prefix: str, stacked: nn.Module, count: int) -> None:
     for name, own in stacked.state_dict().items():
-        keys = [f"{prefix}{member}.{name}" for member in range(count + 1)]
-        if not (present := [key for key in keys if key in state_dict]):
+        all_keys = (f"{prefix}{member}.{name}" for member in itertools.count())
+        if not (keys := list(itertools.takewhile(state_dict.__contains__, all_keys))):
             continue
-        while (key := f"{prefix}{len(present)}.{name}") in state_dict and key not in present:
-            present.append(key)
-        _check_count(present[0], len(present), count)
-        values = [state_dict.pop(key) for key in present]
+        _check_count(keys[0], len(keys), count)
+        values = [state_dict.pop(key) for key in keys]
         is_shared = values[0].dim() == own.dim()
         state_dict[f"{prefix}stacked.{name}"] = values[-1] if is_shared else torch.stack(values)
 

@@ -5,6 +5,7 @@ place of another's, other threads see the members whole, and a failed call leave
 """
 
 import collections
+import contextlib
 import copy
 import enum
 import functools
@@ -13,14 +14,15 @@ import operator
 import os
 import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..._torch.modules import BOOKKEEPING, has_hooks, is_compiled, tables, tables_of_calls
+from ..._torch.modules import BOOKKEEPING, call_hooks, is_compiled, tables, tables_of_calls
+from ..hooks import _KeepBuffers
 from ..references import Cache, attributes, is_a
 from ..replicas import SETTINGS, TRAINERS
 from ..watch import Contents, Watch, is_array, value_of
@@ -68,22 +70,23 @@ class Template(Cache):
         self.classes: set[type] = set()
         self.functions: list[object] = []  # Those that the first member holds for itself.
         self.obstacle: str | None = None  # This keeps any call from being vectorised.
+        self._freezes: set[_KeepBuffers] = set()
         self._made: dict[tuple[int, ...], tuple[Any, Sequence[object]]] = {}
-        # The containers and arrays of each member, and those of the template itself.
+        # The modules, containers and arrays of each member, and those of the template itself.
         self._held: list[list[Any]] = [[] for _ in range(len(members) + 1)]
         self._held_by_all: list[Any] = []
         try:
             self.model: nn.Module = self._merged(self.members, "the model")
-        except _Unlike as unlike:
-            self.obstacle = self.obstacle or f"the members differ in {unlike}"
+        except _Unlike:
+            self.obstacle = "the members differ in their classes"
         except Exception as error:  # The user's objects may be of any kind.
             self.obstacle = self.obstacle or f"the members cannot be compared: {error!r:.200}"
         self.classes = {base for cls in self.classes for base in cls.__mro__} - {nn.Module, object}
-        self._watch_on_all = Watch(self._held_by_all + [vars(c).values() for c in self.classes])
-        *self.watches, self._own_watch = [
-            Watch([x for x in held if not is_array(x)], filter(is_array, held))
-            for held in self._held
-        ]
+        self._watch_on_shared = _watch_on(
+            self._held_by_all + [vars(cls).values() for cls in self.classes]
+        )
+        *self.watches, self._own_watch = map(_watch_on, self._held)
+        self._watch_on_members = _watch_on([x for held in self._held[:-1] for x in held])
         self.devices = {slot.sources[0].device for slot in self.slots}
         self._positions = {id(member): position for position, member in enumerate(members)}
         del self._made, self._held, self._held_by_all
@@ -93,9 +96,22 @@ class Template(Cache):
         return None if members == self.members else [self._positions[id(m)] for m in members]
 
     def has_changed(self, positions: Iterable[int] | None) -> bool:
-        watches = self.watches if positions is None else map(self.watches.__getitem__, positions)
-        has_changed = self.is_spoiled or self._watch_on_all.has_changed()
+        watches = [self.watches[at] for at in positions] if positions else [self._watch_on_members]
+        has_changed = self.is_spoiled or self._watch_on_shared.has_changed()
         return has_changed or any(map(Watch.has_changed, watches))
+
+    def has_the_tensors_of(self, other: "Template") -> bool:
+        own, theirs = (
+            {id(t) for slot in each.slots for t in slot.sources} for each in (self, other)
+        )
+        return own <= theirs
+
+    def keeping_frozen_buffers(self) -> contextlib.ExitStack:
+        """A context in which `freeze` acts around a whole call, and its hooks do nothing."""
+        contexts = contextlib.ExitStack()
+        for freeze in self._freezes:
+            contexts.enter_context(freeze.around_a_whole_call())
+        return contexts
 
     def check_own_model(self) -> bool:
         """Whether a call has changed the template itself, which then stands for nobody."""
@@ -120,14 +136,16 @@ class Template(Cache):
         return shared
 
     def _looked_at(self, module: nn.Module) -> list[Any]:
-        """Its tables."""
+        """What to watch of it."""
         self.classes.add(type_before_parametrizations(module))
-        if has_hooks(module):
+        hooks = call_hooks(module)
+        self._freezes |= {hook for hook in hooks if isinstance(hook, _KeepBuffers)}
+        if not all(isinstance(hook, _KeepBuffers) for hook in hooks):
             self.obstacle = f"a hook on {type(module).__name__} must see each member's own tensors"
         elif is_compiled(module):
             self.obstacle = f"{type(module).__name__} is compiled by itself"
             return [vars(module)]  # TorchScript keeps its tables in C++.
-        found = *tables(module), *tables_of_calls(module)
+        found = module, *tables(module), *tables_of_calls(module)
         return [table for table in found if not isinstance(table, RowTable)]
 
     def _new(self, values: Sequence[Any], label: str) -> Any:
@@ -183,28 +201,26 @@ class Template(Cache):
         for held, module in zip(self._held, modules, strict=False):
             held += self._looked_at(module)
         label, state = type(made).__name__, vars(made)
-        self._filled(state, list(map(vars, modules)), label, skip=BOOKKEEPING)
-        state["training"] = self._merged([m.training for m in modules], f"the mode of {label}")
-        for name in _TABLES:
-            own = [vars(module)[name] for module in modules]
-            sources = {id(t.source): t.source for t in own if isinstance(t, RowTable)}
-            self._held_by_all += sources.values()
-            state[name] = self._filled({}, own, label)
+        try:
+            self._filled(state, list(map(vars, modules)), label, skip=BOOKKEEPING)
+            state["training"] = self._merged([m.training for m in modules], f"the mode of {label}")
+            for name in _TABLES:
+                own = [vars(module)[name] for module in modules]
+                sources = {id(t.source): t.source for t in own if isinstance(t, RowTable)}
+                self._held_by_all += sources.values()
+                state[name] = self._filled({}, own, label)
+        except _Unlike as unlike:
+            self.obstacle = self.obstacle or f"the members differ in {unlike}"
         self._held[-1] += (*tables(made), *tables_of_calls(made))
         return made
 
     def _collection(self, values: Sequence[Any], label: str) -> Any:
         first, kind = values[0], type(values[0])
-        if len(set(map(len, values))) > 1 or not (
-            kind in (list, tuple, set) or hasattr(kind, "_make")
-        ):
+        if kind is set and all(value == first for value in values):
+            return self._watched(values, {*first})
+        is_plain = kind in (list, tuple) or hasattr(kind, "_make")
+        if not is_plain or len(set(map(len, values))) > 1:
             return Differing(label)
-        if kind is set:
-            return (
-                self._watched(values, {*first})
-                if values.count(first) == len(values)
-                else Differing(label)
-            )
         items = (self._merged(column, label) for column in zip(*values, strict=True))
         if kind is not list:
             return getattr(kind, "_make", kind)(items)
@@ -252,6 +268,22 @@ class Template(Cache):
         except _Unlike:
             return Differing(label)
         return made
+
+
+class _Classes:
+    """Those that some modules have now."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+
+    def __iter__(self) -> Iterator[type]:
+        return map(type, self._modules)
+
+
+def _watch_on(held: list[Any]) -> Watch:
+    classes = _Classes([each for each in held if is_a(each, nn.Module)])
+    containers = [each for each in held if not (is_array(each) or is_a(each, nn.Module))]
+    return Watch([*containers, classes], filter(is_array, held))
 
 
 def _is_equal(a: object, b: object) -> bool:

@@ -1,5 +1,6 @@
 """Runs all the members in one vectorised call. If that fails, it leaves no trace."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 from ..._core.journal import note
 from ..._torch.batching import Level
 from ..._torch.checkpoints import HeldBack
+from ..generators import Generators
 from .effects import watch_on_arguments
-from .generators import Generators
 from .mode import Trace, Vectorising, merge_traces
 from .outputs import unbatched_outputs
 from .refusal import NotVectorisable, errors_as_refusals
 from .request import Request
+from .shortcut import Shortcut
 from .slots import Slot
 from .template import Template
 
@@ -33,13 +35,15 @@ class Call(NamedTuple):
         return Generators(self.template.devices | self.request.devices())
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass
+class Plan:
     """What watching has shown of one form of call."""
 
     trace: Trace  # The ways through the model that were checked.
     positions: frozenset[int]  # The members that were watched.
     written: frozenset[int]  # The numbers of the slots that it writes to.
     draws: bool
+    shortcut: Shortcut | None = None
 
     def covers(self, call: Call) -> bool:
         if call.positions is None:
@@ -53,6 +57,14 @@ class Plan(NamedTuple):
 
 
 def vectorised(plan: Plan, call: Call, follows_trace: bool = True) -> Any:
+    with call.template.keeping_frozen_buffers(), HeldBack() as saved:
+        output = _all_or_nothing(plan, call, plan.trace if follows_trace else None)
+    saved.hand_over()
+    note("vmap", "its members were seen to make the same calls, so they run as one")
+    return output
+
+
+def _all_or_nothing(plan: Plan, call: Call, trace: Trace | None) -> Any:
     """It writes to copies of the members' buffers, and to the buffers once it has succeeded."""
     copies: list[tuple[Slot, Tensor]] = []
 
@@ -63,10 +75,14 @@ def vectorised(plan: Plan, call: Call, follows_trace: bool = True) -> Any:
         return values
 
     generators = call.generators() if plan.draws else None
-    arguments, trace = watch_on_arguments(call.request), plan.trace if follows_trace else None
+    arguments = watch_on_arguments(call.request)
     try:
-        with HeldBack() as saved, errors_as_refusals():
-            output = run_template(call, lambda level: Vectorising(level, gather, trace))
+        with errors_as_refusals():
+            members, request = len(call.positions or call.template.members), call.request
+            output = plan.shortcut and plan.shortcut.run(request.args[0], members, gather)
+            if output is None:
+                output, mode = run_template(call, lambda level: Vectorising(level, gather, trace))
+                plan.shortcut = Shortcut.of(call.template, request, mode)
         if call.template.check_own_model() or (arguments is not None and arguments.has_changed()):
             raise NotVectorisable("it changes its own attributes or an argument")
     except BaseException:
@@ -78,16 +94,14 @@ def vectorised(plan: Plan, call: Call, follows_trace: bool = True) -> Any:
         raise
     for slot, values in copies:
         slot.write_back(call.positions, values)
-    saved.hand_over()
-    note("vmap", "its members were seen to make the same calls, so they run as one")
     return output
 
 
-def run_template(call: Call, make_mode: Callable[[Level], Vectorising]) -> Any:
+def run_template(call: Call, make_mode: Callable[[Level], Vectorising]) -> tuple[Any, Vectorising]:
     template, positions, request = call
     with Level(len(positions or template.members)) as level:
         if mapped := request.mapped():
             request = request.with_rows(list(map(level.batched, mapped)))
         mode = make_mode(level)
         output = mode.run(request, template.model)
-    return unbatched_outputs(level, output, mode.stacked, template.shared)
+    return unbatched_outputs(level, output, mode.stacked, template.shared), mode

@@ -10,9 +10,9 @@ import torch
 from ..._core.journal import journal
 from ..._torch.checkpoints import HeldBack
 from ..._torch.dispatch import any_dispatch_mode
+from ..generators import is_capturing
 from .checking import checked_trace
 from .effects import Effects, watch_on_arguments
-from .generators import is_capturing
 from .outputs import as_returned, looped, stacked_outputs
 from .recording import SEEDS, Backups, Recording
 from .refusal import NotVectorisable, OutOfMemory, errors_as_refusals
@@ -39,7 +39,7 @@ def can_watch() -> bool:
 def watched(call: Call, weighs_cost: bool) -> Verdict:
     if call.template.obstacle:
         return Verdict(None, looped(call.members(), call.request), call.template.obstacle)
-    with _one_at_a_time, _unnoted(), HeldBack() as saved:
+    with _one_at_a_time, _unnoted(), call.template.keeping_frozen_buffers(), HeldBack() as saved:
         verdict = _Watching(call, weighs_cost).verdict()
     if verdict.plan is None:  # A checkpoint must count what the loop saved only if that stands.
         saved.hand_over()
@@ -112,14 +112,14 @@ class _Watching:
             for tensor, before in self._backups.values():
                 redo.callback(tensor.data.copy_, tensor.detach().clone())
                 tensor.data.copy_(before)
-            trace, calls = checked_trace(call, plan, output, first.has_16_bits)
+            plan.trace, calls = checked_trace(call, plan, output, first.has_16_bits)
             first.work.counts["question"] += max(calls - len(first.steps), 0)
             if reason := self._cost_objection():
                 raise NotVectorisable(reason)
             redo.pop_all()
         if plan.draws:
             self._generators.restore()
-        return plan._replace(trace=trace)
+        return plan
 
 
 @contextlib.contextmanager
