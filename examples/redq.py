@@ -1,7 +1,6 @@
 """REDQ (Chen and others, 2021) on Pendulum, with Stable-Baselines3's own critics and actor."""
 
 import argparse
-import copy
 
 import gymnasium
 import torch
@@ -18,11 +17,11 @@ MEMBERS, DISCOUNT, TEMPERATURE, POLYAK, RATE = 10, 0.99, 0.2, 0.005, 1e-3
 torch.manual_seed(0)
 world = gymnasium.make("Pendulum-v1")
 spaces = world.observation_space, world.action_space
-policy = SACPolicy(*spaces, lambda _: RATE, net_arch=[64, 64], n_critics=1)
-actor = policy.actor
-critics = linstack.Ensemble(policy.make_critic() for _ in range(MEMBERS))
-targets = copy.deepcopy(critics)
-optimizer = torch.optim.Adam(critics.parameters(), RATE, fused=True)
+policy = SACPolicy(*spaces, lambda _: RATE, net_arch=[64, 64], n_critics=MEMBERS)
+actor, optimizer = policy.actor, policy.critic.optimizer
+# These hold the policy's own networks, so its optimizer and its checkpoints stay as they are.
+critics = linstack.Ensemble(policy.critic.q_networks)
+targets = linstack.Ensemble(policy.critic_target.q_networks)
 
 
 def update_critics(
@@ -31,9 +30,9 @@ def update_critics(
     with torch.no_grad():
         next_action, log_probability = actor.action_log_prob(next_state)
         pair = linstack.member_view(targets, torch.randperm(MEMBERS)[:2])
-        (next_values,) = pair(next_state, next_action)  # (2, rows, 1)
+        next_values = pair(torch.cat([next_state, next_action], 1))  # (2, rows, 1)
         goal = reward + DISCOUNT * (next_values.amin(0) - TEMPERATURE * log_probability[:, None])
-    (values,) = critics(state, action)  # (members, rows, 1)
+    values = critics(torch.cat([state, action], 1))  # (members, rows, 1)
     errors = (values - goal).square().mean((1, 2))
     optimizer.zero_grad()
     errors.sum().backward()  # The sum gives each critic its own whole gradient.
@@ -45,7 +44,7 @@ def update_critics(
 
 def update_actor(state: torch.Tensor) -> None:
     action, log_probability = actor.action_log_prob(state)
-    (values,) = critics(state, action)
+    values = critics(torch.cat([state, action], 1))
     actor.optimizer.zero_grad()
     (TEMPERATURE * log_probability.mean() - values.mean()).backward(inputs=[*actor.parameters()])
     actor.optimizer.step()

@@ -16,6 +16,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
+import linstack
+
 from .support import HAS_TORCHSCRIPT
 
 ROWS = 6
@@ -417,6 +419,10 @@ ZOO = {
     "own seed": _made(_seeds_itself, "seeds"),
     "actor": _made(lambda m, x: Normal(m.a(x), m.b(x).exp() * 1e-7).rsample()),
     "group norm": _of(lambda: nn.Sequential(nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4)), _images),
+    "accelerated": _of(
+        lambda: linstack.accelerate(nn.Sequential(nn.Linear(4, 40), nn.ReLU(), nn.Linear(40, 9)))
+    ),
+    "rank one": _of(lambda: linstack.BatchLinear(4, 5, num_estimators=2)),
     "running sum": _made(_sums, buffer=torch.zeros(4)),
     "transposed tie": _of(_tied_through_memory),
     "other rates": Case(_one_after_another(lambda k: Made(lambda m, x: m.a(x), lr=k / 10))),

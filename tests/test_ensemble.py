@@ -562,6 +562,19 @@ def test_one_graph_sees_a_setting_that_is_changed_on_stacked():
         assert_close(compiled(X), F.leaky_relu(y, slope))
 
 
+@pytest.mark.parametrize("kind", ["compiled function", "cond"])
+def test_members_that_call_compiled_code(kind):
+    twice = _compiled(lambda h: h * 2, fullgraph=True, backend="eager")
+    forwards = {
+        "compiled function": lambda m, x: twice(m.a(x)),
+        "cond": lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.a(x),)),
+    }
+    ensemble = Ensemble([Made(forwards[kind]) for _ in range(3)])
+    with ways() as said:
+        assert_close([ensemble(X) for _ in range(3)], loop(ensemble, X) * 3)
+    assert "vectorised" not in said
+
+
 @both_forms
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(stacked, strict):

@@ -6,6 +6,7 @@ import gc
 import random
 import threading
 import weakref
+from random import randrange
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,8 +24,8 @@ from linstack import Ensemble
 from linstack._ensemble import watch
 from linstack._ensemble.mapped import running
 
-from .any_models import Made, with_statistics
-from .ensembles import X, both_forms, loop, looping, vectorised, ways, with_a_twin
+from .any_models import ZOO, Made, with_statistics
+from .ensembles import X, both_forms, loop, looping, step, vectorised, ways, with_a_twin
 
 at_any_cost = pytest.mark.usefixtures("at_any_cost")
 FLAGS = {"on": False}
@@ -232,6 +233,8 @@ def _seeded(m, x, _):
         (lambda m, x, _: torch.from_numpy(np.random.default_rng().random(4)), False),
         (lambda m, x, _: m.lstm(x)[0], False),
         (lambda m, x, sigma: x + random.gauss(0, sigma), False),
+        (lambda m, x, _: x + (random.randrange(1 << 20) if FLAGS["on"] else 0), False),
+        (lambda m, x, _: x + (randrange(1 << 20) if FLAGS["on"] else 0), False),
         (lambda m, x, _: x * (random.random() if FLAGS["on"] else 1.0), False),
         (lambda m, x, sigma: x + (np.random.randn() if sigma else 0), False),
     ],
@@ -258,6 +261,25 @@ def test_another_threads_draws_never_repeat(draw):
     Ensemble([model] * 3)(X)
     drawn += [draw() for _ in range(200)]
     assert len(set(drawn)) == len(drawn) >= 203
+
+
+@at_any_cost
+def test_a_coin_on_which_the_members_agree_by_luck():
+    def forward(m, x):
+        return m.a(x) if np.random.default_rng().random() > 1e-9 else x
+
+    with looping("another generator"):
+        Ensemble([Made(forward) for _ in range(3)])(X)
+
+
+@at_any_cost
+def test_a_cache_that_the_first_member_fills():
+    mask = functools.cache(lambda size: torch.ones(size, size).tril())
+    ensemble = Ensemble([Made(lambda m, x: mask(len(x)) @ m.a(x)) for _ in range(3)])
+    with ways() as said:
+        for x in (X, X, X, X[:5], X[:5]):
+            assert_close([ensemble(x)], loop(ensemble, x))
+    assert said[2] == "vectorised"
 
 
 def _with_dropout(caches=False):
@@ -297,6 +319,24 @@ def test_a_checkpoint_repeats_the_masks(kind, is_reentrant, stacked):
 
         results.append(_gradients(ensemble, wrap, 3, between))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_checkpoint_repeats_a_watched_loop_that_stands(name):
+    """Without `at_any_cost`, these models are too small to be vectorised."""
+    case, results = ZOO[name], []
+    for models, cls in zip(case.models(2), (Ensemble, nn.ModuleList), strict=True):
+        run = cls(models) if cls is Ensemble else functools.partial(loop, models)
+        torch.manual_seed(0)
+        try:
+            whole = functools.partial(checkpoint, run, use_reentrant=False)
+            results.append(step(whole, (), case.inputs(), 0))
+        except RuntimeError as error:  # Some models change too much for any checkpoint.
+            results.append(type(error))
+    if isinstance(results[1], type):
+        assert results[0] is results[1]
+    else:
+        assert_close(*results)
 
 
 @at_any_cost
@@ -360,9 +400,9 @@ def test_what_is_learned_serves_views_new_lambdas_modes_and_similar_sizes(watche
 @at_any_cost
 def test_watching_is_rare_where_it_leads_to_nothing(watches):
     ensemble = Ensemble([Made(lambda m, x: m.a(x) * m.step, step=0) for _ in range(2)])
-    for step in range(300):
+    for turn in range(300):
         for member in ensemble:
-            member.step = step + 1
+            member.step = turn + 1
         ensemble(X)
     assert 3 <= len(watches) <= 5
     watches.clear()

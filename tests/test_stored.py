@@ -121,6 +121,16 @@ def test_an_ensemble_resumes_from_state_dicts():
     _assert_resumes(model, stored)
 
 
+def test_an_old_ensemble_opens_stacked_and_its_state_dict_loads_into_a_list():
+    stored, _ = _entries(STORED / "training" / "ensemble-0.2.pt")
+    x, opened = stored["x"], stored["module"]
+    assert_close(torch.stack([member(x) for member in opened]), stored["y"])
+    assert opened.stacked.value.bias.shape == (3, 1)
+    models = [Critic().eval() for _ in range(3)]
+    linstack.Ensemble(models).load_state_dict(stored["state_dict"])
+    assert_close(torch.stack([model(x) for model in models]), stored["y"])
+
+
 def test_converted_models_resume_from_state_dicts():
     for stored in _entries(STORED / "training" / "transformer-0.2.pt")[:2]:
         _assert_resumes(linstack.load_ensemble(Translator(), stored["state_dict"]), stored)

@@ -10,6 +10,7 @@ from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
+from .dispatch import any_mode_but_ours
 from .names import NO_KERNELS
 
 _P = ParamSpec("_P")
@@ -38,7 +39,7 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     if is_dynamo_compiling():
         are_ordinary = all(t is None or type(t) in _ORDINARY_TYPES for t in tensors)
         return "compiled" if are_ordinary and not _is_exported() else "plain"
-    if is_traced() or _C._len_torch_dispatch_stack():
+    if is_traced() or (_C._len_torch_dispatch_stack() and any_mode_but_ours()):
         return "plain"
     for tensor in tensors:
         if tensor is not None and (
@@ -155,6 +156,11 @@ def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
         strategy = eval_frame._FrameExecStrategy(skip, skip)
         eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def is_compiled_function(function: object) -> bool:
+    is_dynamos = hasattr(function, "_torchdynamo_orig_callable")
+    return is_dynamos and not hasattr(function, "_torchdynamo_disable")
 
 
 def unviewed(y: Tensor) -> Tensor:

@@ -11,6 +11,15 @@ _Base: Any = getattr(sys.modules.get("torch.utils._python_dispatch"), "TorchDisp
 
 
 class DispatchMode(_Base):  # type: ignore[misc]
+    """Our kernels run under it as they do without, so a checkpoint can repeat such a call."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Without this, a compiled function would refuse to run under the mode."""
+        return True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """To hide a mode from Dynamo, torch would import that, which takes seconds."""
@@ -19,6 +28,19 @@ class DispatchMode(_Base):  # type: ignore[misc]
 
 def any_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
+
+
+def any_mode_but_ours() -> bool:
+    """Call this only if there is a mode."""
+    if (mode_at := getattr(_C, "_get_dispatch_stack_at", None)) is None:
+        return True
+    modes = map(mode_at, range(_C._len_torch_dispatch_stack()))
+    return not all(isinstance(mode, DispatchMode) for mode in modes)
+
+
+def is_higher_order(operator: Any) -> bool:
+    """Such an operator takes functions, as `torch.cond` does."""
+    return not hasattr(operator, "_schema")
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

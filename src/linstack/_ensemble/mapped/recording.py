@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._torch.dispatch import DispatchMode, written_by
+from ..._torch.calls import never_compiled
+from ..._torch.dispatch import DispatchMode, is_higher_order, written_by
 from ..containers import Args, Kwargs, tensors_in
 from ..replicas import SETTINGS
 from .cost import Work
@@ -48,11 +49,14 @@ class Recording(DispatchMode):
             if _is_dense(source := slot.source(position)):
                 self._slots.setdefault(source.untyped_storage(), []).append(slot)
 
+    @never_compiled
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
+        if is_higher_order(operator):
+            self.obstacle = f"it uses {operator}"
         if not (self.obstacle or all(map(_is_dense, inputs))):
             self.obstacle = "it uses a sparse or nested tensor, or a subclass"
         if self.obstacle or (operator.is_view and operator is not _FROM_PYTHON):

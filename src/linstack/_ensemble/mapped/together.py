@@ -10,7 +10,7 @@ from ..._core.journal import note
 from ..._torch.batching import Level
 from ..._torch.checkpoints import HeldBack
 from ..generators import Generators
-from .effects import watch_on_arguments
+from .effects import global_generators, watch_on_arguments
 from .mode import Trace, Vectorising, merge_traces
 from .outputs import unbatched_outputs
 from .refusal import NotVectorisable, errors_as_refusals
@@ -43,6 +43,7 @@ class Plan:
     positions: frozenset[int]  # The members that were watched.
     written: frozenset[int]  # The numbers of the slots that it writes to.
     draws: bool
+    may_draw_elsewhere: bool  # From Python's or NumPy's generator, which each call then checks.
     shortcut: Shortcut | None = None
 
     def covers(self, call: Call) -> bool:
@@ -52,8 +53,13 @@ class Plan:
         return is_distinct and self.positions.issuperset(call.positions)
 
     def joined(self, other: "Plan") -> "Plan":
-        sets = self.positions | other.positions, self.written | other.written
-        return Plan(merge_traces(self.trace, other.trace), *sets, self.draws or other.draws)
+        return Plan(
+            merge_traces(self.trace, other.trace),
+            self.positions | other.positions,
+            self.written | other.written,
+            self.draws or other.draws,
+            self.may_draw_elsewhere,
+        )
 
 
 def vectorised(plan: Plan, call: Call, follows_trace: bool = True) -> Any:
@@ -75,6 +81,7 @@ def _all_or_nothing(plan: Plan, call: Call, trace: Trace | None) -> Any:
         return values
 
     generators = call.generators() if plan.draws else None
+    elsewhere = plan.may_draw_elsewhere and global_generators()
     arguments = watch_on_arguments(call.request)
     try:
         with errors_as_refusals():
@@ -85,6 +92,8 @@ def _all_or_nothing(plan: Plan, call: Call, trace: Trace | None) -> Any:
                 plan.shortcut = Shortcut.of(call.template, request, mode)
         if call.template.check_own_model() or (arguments is not None and arguments.has_changed()):
             raise NotVectorisable("it changes its own attributes or an argument")
+        if elsewhere and elsewhere != global_generators():
+            raise NotVectorisable("it draws from another generator than torch's own")
     except BaseException:
         call.template.check_own_model()
         if generators is not None:

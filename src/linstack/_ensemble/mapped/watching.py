@@ -92,6 +92,7 @@ class _Watching:
 
     def _objection(self, recording: Recording, turn: int) -> str | None:
         if recording.steps != self._first.steps:
+            self._lasts = False  # The first may have filled a cache for the others.
             return f"members 0 and {turn} make different calls"
         if recording.written and len(set(self._positions)) < len(self._positions):
             return "a member comes twice, and writes to its buffers"
@@ -105,7 +106,8 @@ class _Watching:
     def _undo_if_fit(self, output: object) -> Plan:
         """If it raises, the buffers and the generators are as the loop has left them."""
         first, call = self._first, self._call
-        plan = Plan({}, frozenset(self._positions), frozenset(first.written), first.draws)
+        sets = frozenset(self._positions), frozenset(first.written)
+        plan = Plan({}, *sets, first.draws, self._effects.may_draw_later())
         with contextlib.ExitStack() as redo, errors_as_refusals():
             if plan.draws:
                 redo.callback(call.generators().restore)
