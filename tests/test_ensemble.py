@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import linstack
 from linstack import Ensemble
+from linstack._ensemble.mapped.mode import Vectorising
 
 from .any_models import (
     CANNOT_BE_STACKED,
@@ -582,6 +583,22 @@ def test_export(stacked, strict):
     tokens = torch.randint(9, (3, 4))
     exported = torch.export.export(ensemble, (tokens,), strict=strict).module()
     assert_close([exported(tokens.flip(0))], loop(models, tokens.flip(0)), atol=1e-5, rtol=1e-4)
+
+
+def test_a_model_of_torchs_layers_runs_its_code_only_until_it_is_known(monkeypatch):
+    models = [
+        nn.Sequential(nn.Linear(4, 5), nn.Dropout(), nn.Tanh(), nn.Linear(5, 2)) for _ in "abc"
+    ]
+    ensemble, calls = Ensemble(models), []
+    run = Vectorising.run
+    monkeypatch.setattr(Vectorising, "run", lambda *given: calls.append(1) or run(*given))
+    ys = [(torch.manual_seed(1), ensemble(X))[1] for _ in range(4)]
+    assert len(calls) == 2  # The trial and the first call.
+    assert_close(ys, ys[:1] * 4)
+    for _ in range(2):
+        assert_close([ensemble.eval()(X)], loop(models, X))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        ensemble(torch.ones(6, 5))
 
 
 def test_the_critics_of_stable_baselines():

@@ -14,6 +14,7 @@ from .slots import Slot
 
 # Each pair is for a call without gradients, and for one with its backward pass.
 _ONCE = {"call": (170, 350), "operator": (22, 41), "layer": (87, 137), "question": (5, 5)}
+_ONCE_FOR_A_SHORTCUT = {"call": (110, 250), "layer": (10, 20)}
 _SAVED_FOR_EACH_MEMBER = {
     "operator": (5.5, 18),
     "layer": (15, 46),
@@ -73,7 +74,7 @@ class Work:
         if kind or size * self._members >= _HUGE:
             self._elements[kind or "huge"] += size
 
-    def objection(self, has_gradients: bool) -> str | None:
+    def objection(self, has_gradients: bool, has_a_shortcut: bool) -> str | None:
         """Why the loop is faster, if it is."""
 
         def total(counts: collections.Counter[str], prices: dict[str, Any]) -> float:
@@ -81,7 +82,9 @@ class Work:
 
         on_elements = total(self._elements, _SAVED_ON_ELEMENTS) / 1000 * self._is_on_cpu
         saved = total(self.counts, _SAVED_FOR_EACH_MEMBER) + on_elements
-        if self._members * saved > total(self.counts, _ONCE):
+        if self._members * saved > total(
+            self.counts, _ONCE_FOR_A_SHORTCUT if has_a_shortcut else _ONCE
+        ):
             return None
         if saved <= 0:
             return "its tensors are too large for copying them side by side to pay"

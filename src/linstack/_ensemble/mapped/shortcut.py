@@ -6,7 +6,7 @@ Their code is known to do nothing else, and would take longer than the chain of 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core import chains
 from ..._op.chain import Layer
@@ -15,6 +15,16 @@ from .mode import Vectorising
 from .request import Request
 from .slots import Slot
 from .template import Template
+
+_LAYERS = nn.Sequential, nn.Identity, nn.Linear, nn.LayerNorm, nn.Dropout
+_ACTIVATIONS = nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish
+_OF_A_CHAIN = {base for cls in (*_LAYERS, *_ACTIVATIONS) for base in cls.__mro__}
+
+
+def may_be_one_chain(template: Template, request: Request) -> bool:
+    is_usual = request.function is None and len(request.args) == 1 and not request.kwargs
+    is_plain = template.classes <= _OF_A_CHAIN and not (template.functions or template.shared)
+    return is_usual and is_plain
 
 
 class Shortcut(NamedTuple):
@@ -25,11 +35,7 @@ class Shortcut(NamedTuple):
     @classmethod
     def of(cls, template: Template, request: Request, mode: Vectorising) -> "Shortcut | None":
         """After a call under that mode."""
-        is_torchs = all(c.__module__.startswith("torch.nn.modules.") for c in template.classes)
-        is_usual = request.function is None and len(request.args) == 1 and not request.kwargs
-        if not (is_torchs and is_usual) or template.functions or template.shared:
-            return None
-        if (chain := mode.only_chain()) is None:
+        if not may_be_one_chain(template, request) or (chain := mode.only_chain()) is None:
             return None
         slots = [None if number is None else template.slots[number] for number in chain[1]]
         return cls(chain[0], slots, template.classes)

@@ -16,6 +16,7 @@ from .effects import Effects, watch_on_arguments
 from .outputs import as_returned, looped, stacked_outputs
 from .recording import SEEDS, Backups, Recording
 from .refusal import NotVectorisable, OutOfMemory, errors_as_refusals
+from .shortcut import may_be_one_chain
 from .together import Call, Plan
 
 # Dispatch modes and warning filters have flags for the whole process.
@@ -101,7 +102,10 @@ class _Watching:
     def _cost_objection(self) -> str | None:
         """A call that draws goes the same way with and without gradients, to get the same noise."""
         has_gradients = torch.is_grad_enabled() or self._first.draws
-        return self._first.work.objection(has_gradients) if self._weighs_cost else None
+        has_a_shortcut = may_be_one_chain(self._call.template, self._call.request)
+        return (
+            self._first.work.objection(has_gradients, has_a_shortcut) if self._weighs_cost else None
+        )
 
     def _undo_if_fit(self, output: object) -> Plan:
         """If it raises, the buffers and the generators are as the loop has left them."""
