@@ -7,13 +7,13 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 WORKERS := -n auto --maxprocesses 8 --dist loadgroup
 # These need large packages or much memory, and have targets of their own.
-TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi drvi_py pytabkit pretrained experts large)
+TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi drvi_py pytabkit pretrained trainer experts large)
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi everything-installed quick test test-deep test-drvi test-pytabkit test-pretrained \
 	test-large test-oldest test-newest sanitize sanitize-quick lint dist cross demo demo-drvi bench \
 	bench-quick bench-steps bench-any bench-models bench-mixed bench-experts bench-fits \
-	gpu gpu-counts
+	bench-first-calls gpu gpu-counts
 
 setup: $(VENV)/.linstack
 
@@ -41,7 +41,7 @@ $(VENV)/.scvi: $(VENV)/.tools
 	touch $@
 
 $(VENV)/.transformers: $(VENV)/.tools
-	$(PIP) --no-compile 'transformers>=5,<6'
+	$(PIP) --no-compile 'transformers>=5,<6' accelerate
 	touch $@
 
 $(VENV)/.jax: $(VENV)/.tools
@@ -71,7 +71,7 @@ test-pytabkit: scvi
 	$(PYTEST) tests/test_pytabkit.py
 
 test-pretrained: setup $(VENV)/.transformers
-	$(PYTEST) tests/test_pretrained.py tests/test_experts.py
+	$(PYTEST) tests/test_pretrained.py tests/test_trainer.py tests/test_experts.py
 
 test-large: setup
 	$(PYTEST) tests/test_large.py
@@ -179,6 +179,9 @@ bench-experts: setup $(VENV)/.transformers
 
 bench-fits: scvi
 	$(BIN)/python -m benchmarks.fits
+
+bench-first-calls: setup $(VENV)/.transformers
+	$(BIN)/python -m benchmarks.first_calls
 
 gpu: setup
 	$(BIN)/python -m benchmarks.gpu

@@ -158,7 +158,7 @@ def test_linstacks_own_verbs_work_meanwhile():
     plain = [_mlp().eval() for _ in range(3)]
     expected = torch.stack([model(X) for model in plain], 1)
     with auto_accelerate():
-        stack = linstack.stack(plain, example_inputs=X)
+        stack = linstack.stack(plain)
         assert_close(stack(X[:, None]), expected)
         assert_close(linstack.Ensemble(plain)(X), expected.transpose(0, 1))
         assert _classes(linstack.unstack(stack)[1]) == _classes(_mlp())

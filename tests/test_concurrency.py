@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,20 +121,12 @@ def test_a_thread_keeps_its_kernel_while_another_compiles(kernel_calls):
 
 
 def test_two_first_calls_of_a_wrapper_at_once():
-    """Each checks its layers' inputs, and must not take the other's for its own."""
-    both = threading.Barrier(2, timeout=60)
-
-    def meet(*_):
-        both.wait()
-
-    core = nn.Sequential(nn.Identity(), linstack.BatchLinear(4, 5, 2), nn.Identity())
-    for waiting in (core[0], core[2]):
-        waiting.register_forward_hook(meet)
-    model = linstack.BatchEnsemble(core, 2).eval()
+    model = linstack.BatchEnsemble(nn.Sequential(linstack.BatchLinear(4, 5, 2)), 2).eval()
     with warnings.catch_warnings(), ThreadPoolExecutor(2) as pool:
         warnings.simplefilter("error")
-        outputs = pool.map(model, [torch.randn(2, 3, 4), torch.randn(3, 4, 4)])
-        assert [y.shape for y in outputs] == [(4, 3, 5), (6, 4, 5)]
+        batches = [torch.randn(rows, 3, 4) for rows in range(1, 20)]
+        outputs = list(pool.map(model, batches))
+    torch.testing.assert_close(outputs, [model.core_model(x.repeat(2, 1, 1)) for x in batches])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -158,13 +158,13 @@ def test_layers_that_would_not_work_stay_shared_and_are_reported():
     assert_close(model(x), expected)
 
 
-def test_the_wrapper_reports_a_bypass_that_conversion_cannot_see():
+def test_the_wrapper_refuses_a_bypass_that_conversion_cannot_see():
     class Looper(nn.ModuleList):
         def forward(self, x):
             return sum(F.linear(x, layer.weight) for layer in self)
 
     model = BatchEnsemble(Looper([nn.Linear(2, 2)]), 3, convert_layers=True)
-    with pytest.warns(UserWarning, match="read the weight of 0 without calling"):
+    with pytest.raises(ValueError, match=r"reads the weight of 0 .* never calls it"):
         model(torch.randn(3, 2))
 
 
@@ -230,18 +230,6 @@ def test_a_transformer_with_masks(causal):
             assert_close(found[member][~padding], plain(x, **masks)[~padding])
 
 
-class _SequenceFirst(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x.transpose(0, 1))
-
-
-@pytest.mark.parametrize("length", [3, 4])
-def test_a_batch_that_leaves_dim_0_is_refused(length):
-    model = BatchEnsemble(_SequenceFirst(nn.Linear(2, 2)), 3, convert_layers=True).eval()
-    with pytest.raises(ValueError, match="would mix the members"):
-        model(torch.randn(2, length, 2))
-
-
 @pytest.mark.parametrize(
     ("layer", "options", "message"),
     [
@@ -249,7 +237,6 @@ def test_a_batch_that_leaves_dim_0_is_refused(length):
         (BatchConv1d(2, 2, 1, 4), {}, "for 3 members"),
         (nn.Linear(2, 2), {}, "none of linstack's Batch layers"),
         (nn.ReLU(), {"convert_layers": True}, "no layer to convert"),
-        (nn.LSTM(2, 2), {"convert_layers": True}, "batch_first=False"),
         (BatchLinear(2, 2, 3, member_dim=-2), {}, "member_dim=-2"),
         (BatchLinear(2, 2, 3), {"untiled": ["maks"]}, "got 'maks'"),
     ],

@@ -18,6 +18,7 @@ from .two_processes import (
     ANY_MODELS,
     AROUND_A_WRAPPER,
     AROUND_ANY_MODELS,
+    CORES,
     ENGINES,
     Model,
     any_models,
@@ -87,10 +88,8 @@ def test_two_processes_save_and_one_loads(folder, engine):
 
 
 @pytest.mark.parametrize("engine", AROUND_A_WRAPPER)
-def test_the_wrappers_check_works_and_changes_nothing(found, engine):
-    parameters, refusal = found[f"wrapper, {engine}"]
-    assert_close(parameters, train_ensemble(ensemble()))
-    assert "would mix the members" in refusal
+def test_a_wrapper_trains_as_in_one_process_also_member_by_member(found, engine):
+    assert_close(found[f"wrapper, {engine}"], [train_ensemble(ensemble(cls)) for cls in CORES])
 
 
 @pytest.mark.parametrize("engine", AROUND_ANY_MODELS)

@@ -1,4 +1,4 @@
-"""No function takes a layer with members for a shared one without saying so."""
+"""No function takes what has members for shared: it is right, or it raises."""
 
 import copy
 
@@ -109,26 +109,106 @@ class ByHand(nn.Module):
             self.register_parameter(f"p{position}", nn.Parameter(torch.ones(shape)))
 
 
-@pytest.mark.parametrize("verb", VERBS)
+WITH_TENSORS = [verb for verb in VERBS if verb != "init_members_"]
+
+
+@pytest.mark.parametrize("verb", WITH_TENSORS)
 @pytest.mark.parametrize(
     "module",
     [
         ByHand((3, 4, 4), (3, 1, 4)),
-        ByHand((3, 4)),
-        ByHand((5, 4, 4), ensemble_size=5),
-        tabm.BatchNorm1dEnsemble(4, k=3, affine=False),
+        ByHand((1, 3, 4)),
+        ByHand((3,)),
+        ByHand(mask=torch.ones(3, 4)),
+        nn.ParameterList([torch.ones(3, 4)]),
+        nn.ModuleList([nn.Linear(4, 4) for _ in range(3)]),
     ],
-    ids=["matrices", "a scale", "another count", "end to end"],
+    ids=["matrices", "along dim 1", "a vector", "an attribute", "in a list", "a head for each"],
 )
-def test_every_verb_tells_of_a_layer_that_it_does_not_know(verb, module):
-    with pytest.warns(UserWarning, match=rf"{verb} .*1 \({type(module).__name__}\)"):
-        VERBS[verb](_beside_ours(copy.deepcopy(module)))
+def test_what_has_the_members_size_must_be_declared(verb, module):
+    model = _beside_ours(copy.deepcopy(module))
+    with pytest.raises(ValueError, match=rf"{verb} .*1 \({type(module).__name__}\).*per_member"):
+        VERBS[verb](model)
+    model[1].per_member = ()
+    VERBS[verb](model)
+
+
+@pytest.mark.parametrize("verb", [verb for verb in VERBS if verb != "param_groups"])
+def test_members_that_lie_end_to_end_in_a_norm_are_refused(verb):
+    with pytest.raises(ValueError, match=r"1 \(BatchNorm1dEnsemble\)"):
+        VERBS[verb](_beside_ours(tabm.BatchNorm1dEnsemble(4, k=3)))
 
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_a_shared_layer_of_a_like_size_is_not_taken_for_one(verb):
-    shared = nn.Linear(4, 3), nn.Embedding(3, 4), ByHand((3, 4), (3,)), ByHand((4, 3), k=3)
-    VERBS[verb](_beside_ours(nn.ModuleList([*shared, ByHand((3, 4, 4), num_experts=3)])))
+    VERBS[verb](_beside_ours(nn.ModuleList([nn.Linear(4, 3), nn.Embedding(3, 4), ByHand((4, 3))])))
+    VERBS[verb](linstack.convert(nn.Sequential(nn.Linear(4, 4), ByHand((3,), heads=3)), 3))
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.size = linstack.StackedLinearLayer(4, 3, 2), 4
+        self.gain = nn.Parameter(torch.rand(4, 2))
+
+    def forward(self, x):
+        return (self.layer(x) * self.gain).sum(1) / self.size
+
+
+@pytest.mark.parametrize("verb", REBUILDERS)
+def test_a_stored_count_must_be_declared(verb):
+    with pytest.raises(ValueError, match=r"3 members: anything of 1 \(ByHand\)"):
+        VERBS[verb](_beside_ours(ByHand(anything=3)))
+
+
+def test_what_a_module_declares_goes_with_its_members():
+    model, x = Averaging(), torch.randn(5, 1, 3)
+    model.per_member = "gain", "size"
+    each = model.layer(x) * model.gain
+    for part in (linstack.select_members, linstack.member_view):
+        assert_close(part(model, [3, 1])(x), each[:, [3, 1]].mean(1))
+    assert_close(linstack.unstack(model)[2](x), each[:, 2])
+    grown = linstack.add_members(model, 2)
+    assert (grown.size, grown.gain.shape) == (6, (6, 2))
+    optimizer, before = torch.optim.AdamW(model.parameters()), model.gain.clone()
+    with linstack.freeze(model, optimizer, members=[1]):
+        model(x).sum().backward()
+        optimizer.step()
+    assert (model.gain == before).all(1).tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        ("gain", TypeError, "a tuple of names, got 'gain'"),
+        (("gian",), ValueError, "expected gian, in per_member"),
+        (("layer",), ValueError, "got StackedLinearLayer"),
+    ],
+)
+def test_a_bad_declaration(names, error, message):
+    model = Averaging()
+    model.per_member = names
+    with pytest.raises(error, match=message):
+        linstack.select_members(model, [0])
+
+
+class InBlocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.count = linstack.BatchLinear(3, 2, 4), 4
+        self.gain = nn.Parameter(torch.rand(4, 1, 2))
+
+    def forward(self, x):
+        return (self.layer(x).view(self.count, -1, 2) * self.gain).flatten(0, 1)
+
+
+def test_the_wrapper_needs_the_declaration_too():
+    core, x = InBlocks(), torch.randn(8, 3)
+    with pytest.raises(ValueError, match=r"count of the model.*gain of the model.*per_member"):
+        linstack.BatchEnsemble(core, 4)(x)
+    core.per_member = "gain", "count"
+    model = linstack.BatchEnsemble(core, 4)
+    assert_close([model(x), torch.export.export(model, (x,)).module()(x)], [core(x)] * 2)
 
 
 def test_convert_tells_of_a_foreign_layer():

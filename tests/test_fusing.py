@@ -331,7 +331,7 @@ def test_the_member_verbs(name):
 def test_accelerated_models_can_be_stacked_and_converted():
     plain, x = [_mlp().eval() for _ in range(3)], torch.randn(6, 4)
     fused = [accelerate(copy.deepcopy(model)) for model in plain]
-    y = linstack.stack(fused, example_inputs=x)(x[:, None])
+    y = linstack.stack(fused)(x[:, None])
     assert_close(y, torch.stack([model(x) for model in plain], 1))
     assert len(chains_behind(y)) == 1
     assert len(chains_behind(linstack.BatchEnsemble(fused[0], 3, True, True)(x))) == 1

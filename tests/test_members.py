@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 import linstack
 from linstack import add_members, freeze, member_view, select_members
 
-from .any_models import Made
 from .ensembles import both_forms
 from .support import ran_on_a_kernel
 
@@ -85,6 +84,11 @@ def test_select_members(kind, model):
             model.load_state_dict(chosen.state_dict(), strict=False)
 
 
+# A view of an `Ensemble` is a list of its members, which the tests of that cover.
+made_of_layers = pytest.mark.parametrize("kind", ["stacked", "rank-1"])
+
+
+@made_of_layers
 def test_add_members(kind, model):
     grown = add_members(model, 2)
     outputs = _outputs(grown, X)
@@ -99,10 +103,6 @@ def test_a_member_added_after_conversion_starts_like_the_others():
     plain = _plain().eval()
     model = linstack.BatchEnsemble(copy.deepcopy(plain), 2, convert_layers=True, init="ones").eval()
     assert_close(_outputs(add_members(model, 1), X)[2], plain(X))
-
-
-# A view of an `Ensemble` is a list of its members, which the tests of that cover.
-made_of_layers = pytest.mark.parametrize("kind", ["stacked", "rank-1"])
 
 
 @made_of_layers
@@ -186,21 +186,34 @@ def test_tools_that_exchange_the_tensors_of_a_view_leave_it_whole(kind, model, m
     assert_close(view(x), expected)
 
 
-class _HandsDown(nn.Module):
+@made_of_layers
+@pytest.mark.parametrize("members", [[1], [3, 0, 1]], ids=str)
+def test_a_view_follows_the_mode_the_moves_and_the_settings_of_its_model(kind, model, members):
+    view = member_view(model.train(), members)
+    before = copy.deepcopy(model.eval().state_dict())
+    assert_close(_outputs(view, X), _outputs(model, X)[members])
+    assert_close(model.state_dict(), before)
+    _loss(model.double().float().train())
+    next(m for m in model.modules() if isinstance(m, nn.BatchNorm1d)).eps = 0.5
+    model.eval()
+    assert_close(_outputs(view, X), _outputs(model, X)[members])
+    view.train()
+    model.double()
+    _outputs(view, X.double())
+    assert (view.training, model.training) == (True, False)
+
+
+class _Routing(nn.Module):
+    """Whoever routes rows stacks the parts of a model, and calls them."""
+
     def __init__(self):
         super().__init__()
-        self.first, self.norm, self.last = nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 1)
+        self.first = linstack.stack([nn.Linear(4, 6) for _ in range(5)])
+        self.norm = linstack.stack([nn.LayerNorm(6) for _ in range(5)])
         nn.init.normal_(self.norm.weight)
 
-    def forward(self, observation, action, stack_subset=None):
-        subset = {} if stack_subset is None else {"stack_subset": stack_subset}
-        x = torch.cat([observation, action], -1)
-        return self.last(x + self.norm(self.first(x, **subset), **subset).relu(), **subset)
-
-
-class _CallsItMembers(_HandsDown):
-    def forward(self, observation, action, members=None):
-        return super().forward(observation, action, stack_subset=members)
+    def forward(self, x, subset=None):
+        return self.norm(self.first(x, stack_subset=subset), stack_subset=subset)
 
 
 @pytest.mark.parametrize(
@@ -208,38 +221,9 @@ class _CallsItMembers(_HandsDown):
     [[3, 1], [2], 2, slice(1, 4), torch.tensor([[4, 0]]), torch.tensor([[0, 1], [4, 4], [2, 0]])],
     ids=str,
 )
-def test_a_forward_may_hand_a_stack_subset_to_its_layers(subset):
-    inputs = X, X[:, :2]
-    model = linstack.stack([_HandsDown() for _ in range(5)], example_inputs=inputs)
-    inputs = [x[:, None] for x in inputs]
-    index = torch.arange(5)[subset]
-    expected = model(*inputs)[torch.arange(3)[:, None], index]
-    assert_close(model(*inputs, stack_subset=subset), expected)
-    assert_close(model(*inputs, subset), expected)
-    model.__class__ = _CallsItMembers
-    assert_close(model(*inputs, members=subset), expected)
-
-
-class _WithAnotherOption(nn.Sequential):
-    def forward(self, x, index, scale=None):
-        return self[0](x * scale, stack_subset=index)
-
-
-class _NamesItsSubset(nn.Sequential):
-    def forward(self, x, stack_subset, scale=None):
-        return self[0](x * scale, stack_subset=stack_subset)
-
-
-@pytest.mark.filterwarnings("ignore:the forward of")
-@pytest.mark.parametrize(
-    "scale", [0.5, torch.ones(3, 1, 4, dtype=torch.bool)], ids=["number", "mask"]
-)
-@pytest.mark.parametrize(
-    ("cls", "subset"), [(_WithAnotherOption, range(5)), (_NamesItsSubset, [3, 1])]
-)
-def test_another_optional_argument_is_not_taken_for_the_subset(cls, subset, scale):
-    model = linstack.stack([cls(nn.Linear(4, 2)) for _ in range(5)])
-    assert_close(model(X[:, None], subset, scale), model[0](X[:, None] * scale)[:, subset])
+def test_stacked_parts_take_a_stack_subset(subset):
+    model, index = _Routing(), torch.arange(5)[subset]
+    assert_close(model(X[:, None], subset), model(X[:, None])[torch.arange(3)[:, None], index])
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
@@ -308,16 +292,13 @@ def test_shared_parameters_are_clipped_at_the_largest_of_the_members_norms():
 
 
 @both_forms
-def test_a_new_member_of_an_ensemble_is_drawn_by_its_layers_or_the_user_is_told(stacked):
-    trunk = nn.Linear(4, 4)
-    models = [Made(None, trunk=trunk, own=nn.Parameter(torch.randn(2))) for _ in range(2)]
-    with pytest.warns(UserWarning, match=r"the model \(Made\) has no reset_parameters"):
-        grown = add_members(linstack.Ensemble(models, stacked=stacked), 1)
-    assert len({member.a.bias[0].item() for member in grown}) == 3
-    assert torch.equal(grown[1].a.bias, models[1].a.bias)
-    assert torch.equal(grown[2].own, models[0].own)
-    assert torch.equal(grown[2].trunk.weight, trunk.weight)
-    assert grown[2].trunk is grown[0].trunk
+def test_add_members_raises_where_it_cannot_know_a_new_member(stacked):
+    with pytest.raises(ValueError, match="append models instead"):
+        add_members(linstack.Ensemble([_plain(), _plain()], stacked=stacked), 1)
+    model = _ensemble("stacked", 2)
+    model[0].requires_grad_(False)
+    with pytest.raises(ValueError, match=r"0 \(StackedLinearLayer\) is frozen"):
+        add_members(model, 1)
 
 
 OPTIMIZERS = {

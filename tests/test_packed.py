@@ -86,9 +86,12 @@ def test_clipping_packed_convolutions_in_any_layout():
     assert_close(linstack.clip_grad_norm_(convolution, 9)[2].item(), 0.5)
 
 
-def test_clipping_tells_of_a_norm_between_packed_layers():
-    with pytest.warns(UserWarning, match=r"takes 1 \(BatchNorm1d\) for shared"):
-        linstack.clip_grad_norm_(_model(nn.BatchNorm1d(16)), 1)
+def test_clipping_refuses_a_norm_between_packed_layers():
+    model = _model(norm := nn.BatchNorm1d(16))
+    with pytest.raises(ValueError, match=r"whether the members share 1 \(BatchNorm1d\)"):
+        linstack.clip_grad_norm_(model, 1)
+    norm.per_member = ()
+    assert not linstack.clip_grad_norm_(model, 1).any()
 
 
 def test_only_weights_decay():

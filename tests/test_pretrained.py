@@ -72,6 +72,49 @@ def test_a_training_step_is_the_same_with_the_check_and_hears_nothing(name, all_
     linstack.unstack(model)
 
 
+_PATCHES = {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4}
+_RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16}
+_ENCODER = {"d_model": 16, "d_ff": 32, "num_layers": 2, "num_decoder_layers": 2, "vocab_size": 20}
+_SPARSE = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_experts": 3}
+THAT_MOVE_THEIR_ROWS = {
+    "Swinv2ForImageClassification": (_PATCHES, IMAGES),
+    "DebertaV2ForSequenceClassification": (SMALL | _RELATIVE | {"vocab_size": 20}, TEXT),
+    "XLNetLMHeadModel": ({"d_model": 16, "n_layer": 2, "n_head": 2, "vocab_size": 20}, TEXT),
+    "SwitchTransformersForConditionalGeneration": (
+        _ENCODER | _SPARSE,
+        TEXT | {"decoder_input_ids": TEXT["input_ids"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", THAT_MOVE_THEIR_ROWS)
+@pytest.mark.filterwarnings("ignore:.*stay shared", "ignore:.*stays shared")
+def test_a_model_that_moves_its_rows_gives_each_members_own_result(name):
+    (settings, inputs), cls = THAT_MOVE_THEIR_ROWS[name], getattr(transformers, name)
+    model = linstack.BatchEnsemble(cls(cls.config_class(**settings)), 3, convert_layers=True)
+    output = model.eval()(**inputs, output_hidden_states=True)
+    each = [linstack.member_view(model.core_model, m)(**inputs) for m in range(3)]
+    assert_close(output.logits, torch.cat([own.logits for own in each]), atol=1e-4, rtol=1e-4)
+    logits = model.train()(**{key: torch.cat([x] * 4)[:7] for key, x in inputs.items()}).logits
+    logits.sin().sum().backward()
+    head = [layer for layer in model.modules() if hasattr(layer, "r_group")][-1]
+    assert (len(logits), head.r_group.grad.any(1).tolist()) == (7, [True] * 3)
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+@torch.no_grad()
+def test_a_cache_of_keys_goes_out_of_the_wrapper_and_back_in(in_turn):
+    model = linstack.BatchEnsemble(_small("LlamaForCausalLM"), 3, convert_layers=True).eval()
+    if in_turn:
+        norm = model.core_model.model.norm
+        norm.register_forward_hook(lambda _, __, y: y * y.shape[0])
+    tokens = TEXT["input_ids"]
+    cache = model(tokens[:, :2]).past_key_values
+    found = model(tokens[:, 2:], past_key_values=cache, output_hidden_states=True)
+    assert_close(found.logits, model(tokens).logits[:, 2:], atol=1e-4, rtol=1e-4)
+    assert (cache.get_seq_length(), len(found.hidden_states)) == (3, 3)
+
+
 def _small(name):
     cls = getattr(transformers, name)
     return cls(cls.config_class(**ARCHITECTURES[name][0])).eval()
@@ -239,8 +282,9 @@ def test_stored_checkpoints_resume(way):
 
 
 def test_the_example():
-    output = run_python("examples/pretrained.py", "--members", 3)
-    assert float(re.search(r"logits is (\S+)", output)[1]) < 1e-4
+    output = run_python("examples/pretrained.py", "--members", 3, "--epochs", 2)
+    before, after = map(float, re.findall(r"training: loss (\S+),", output))
+    assert after < before
     spreads = [float(spread) for spread in re.findall(r"^\d\.\d+  (\S+)", output, re.MULTILINE)]
     assert len(spreads) == 5
     assert max(spreads) > 0

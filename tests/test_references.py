@@ -76,15 +76,11 @@ def test_a_second_reference_leads_to_the_converted_layer(name, keep_weights):
 
 @pytest.mark.parametrize("name", HOLDERS)
 def test_and_in_a_copy_to_the_copys_own_layer(name):
-    x, models = torch.randn(6, 4), [Holding(*HOLDERS[name]) for _ in range(3)]
-    together = linstack.stack(models, example_inputs=x)
-    expected = torch.stack([model(x) for model in models], 1)
-    assert_close(together(x[:, None]), expected)
-    assert_close(linstack.select_members(together, [2])(x[:, None]), expected[:, 2:])
-    assert_close(unstack(together)[1](x), expected[:, 1])
-
-    ensemble = BatchEnsemble(models[0], 2, convert_layers=True).eval()
-    assert_close(torch.cat([member(x) for member in unstack(ensemble)]), ensemble(x))
+    ensemble, x = BatchEnsemble(Holding(*HOLDERS[name]), 2, convert_layers=True), torch.randn(6, 4)
+    expected = ensemble.eval()(x)
+    assert_close(torch.cat([member(x) for member in unstack(ensemble)]), expected)
+    for part in (linstack.select_members, linstack.member_view):
+        assert_close(part(ensemble, [1])(x), expected[6:])
 
 
 _GLOBAL = {}
@@ -180,12 +176,12 @@ class SeenOnlyAsItRuns(Direct):
 
 
 @pytest.mark.parametrize("cls", [Direct, InALoop, InAFunction, InAnotherModule, SeenOnlyAsItRuns])
-def test_unstack_tells_of_a_weight_that_is_used_outside_its_layer(cls):
+def test_unstack_refuses_a_weight_that_is_used_outside_its_layer(cls):
     model = BatchEnsemble(cls(), 2, convert_layers=True).eval()
     if cls is SeenOnlyAsItRuns:
         model(torch.randn(3, 4))
     for whole in (model, copy.deepcopy(model.core_model)):
-        with pytest.warns(UserWarning, match=r"weight of .*enc \(BatchLinear\) outside the layer"):
+        with pytest.raises(ValueError, match=r"weight of .*enc \(BatchLinear\) outside the layer"):
             unstack(whole)
 
 

@@ -1,7 +1,6 @@
 """`stack`, `unstack` and the stacked norms."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch.testing import assert_close
 import linstack
 from linstack import StackedBatchNorm1d, StackedLayerNorm, stack, unstack
 
+from .stored_models import Dueling
 from .support import run_python
 
 
@@ -24,21 +24,6 @@ def _mlp(momentum=0.1):
         nn.Linear(8, 3),
         nn.LogSoftmax(-1),
     )
-
-
-class Critic(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(5, 6), nn.Linear(9, 1)
-        self.gain, self.offset = nn.Parameter(torch.rand(1, 6)), nn.Parameter(torch.rand(()))
-        self.register_buffer("columns", torch.tensor([2, 0]))
-        self.register_buffer("mean", torch.rand(3))
-
-    def forward(self, state, action):
-        hidden = (
-            self.first(torch.cat([state - self.mean, action[..., self.columns]], -1)) * self.gain
-        )
-        return {"q": (self.second(torch.cat([hidden, state], -1)) + self.offset).squeeze(-1)}
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
@@ -121,72 +106,56 @@ def test_other_tools_that_look_for_torchs_norms():
     assert_close(together(x), together.train()(x))
 
 
-def test_a_forward_and_tensors_of_ones_own():
-    critics, state, action = [Critic() for _ in range(3)], torch.randn(7, 3), torch.randn(7, 4)
-    with pytest.warns(UserWarning, match=r"\(Critic\).*example_inputs"):
-        stack(critics)
-    together = pickle.loads(pickle.dumps(stack(critics, example_inputs=(state, action))))
-    expected = torch.stack([critic(state, action)["q"] for critic in critics], 1)
-    assert_close(together(state[:, None], action=action[:, None])["q"], expected)
-    members = unstack(linstack.select_members(together, [2, 0]))
-    assert_close([m.state_dict() for m in members], [critics[k].state_dict() for k in (2, 0)])
-    view = linstack.member_view(together, 1)
-    assert_close(view(state[:, None], action[:, None])["q"], expected[:, 1:2])
-
-
-def _with_forward(forward):
-    class Custom(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.linear = nn.Linear(3, 3)
-            self.register_buffer("seen", torch.zeros(()))
-
-    Custom.forward = forward
-    return [Custom() for _ in range(3)]
-
-
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda self, x: self.linear(x).softmax(1), "from the end"),
-        (lambda self, x: self.linear(x[:, [2, 0, 1]]), "from the end"),
-        (lambda self, x: self.linear(x - x.mean()), "from the end"),
-        (lambda self, x: self.linear(x).softmax(1 if self.training else -1), "from the end"),
-        (
-            lambda self, x: torch.distributions.Categorical(self.linear(x).softmax(1)),
-            "from the end",
-        ),
-        (lambda self, x: self.linear(x.flatten(1)), "fails on example_inputs"),
-        (lambda self, x: self.linear(x) + 0 * self.seen.add_(self.training), "cannot stack seen"),
-    ],
-)
-def test_a_forward_that_mixes_members_is_caught(forward, message):
-    models = _with_forward(forward)
-    with pytest.raises(ValueError, match=message):
-        stack(models, example_inputs=torch.randn(3, 3))
-    assert models[0].seen == 0
-
-
-def test_a_random_forward_cannot_be_checked():
-    models = _with_forward(lambda self, x: self.linear(x + torch.randn_like(x)))
-    with pytest.warns(UserWarning, match="draws random numbers"):
-        stack(models, example_inputs={"x": torch.randn(5, 3)})
-
-
-def test_a_forward_that_returns_a_distribution():
-    models = _with_forward(lambda self, x: torch.distributions.Normal(self.linear(x), 1))
-    assert stack(models, example_inputs=torch.randn(5, 3))(torch.randn(5, 1, 3)).batch_shape == (
-        5,
-        3,
-        3,
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("stacks_in", [1, 3])
+def test_a_batch_norm_on_sequences_keeps_its_channels_second(training, stacks_in):
+    models = [nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5)).train(training) for _ in range(3)]
+    for model in models:
+        nn.init.normal_(model[1].weight)
+    together, x = stack(models), torch.randn(6, 5, stacks_in, 4)
+    own = x.expand(-1, -1, 3, -1).unbind(2)
+    assert_close(
+        together(x), torch.stack([m(part) for m, part in zip(models, own, strict=True)], 2)
     )
+    assert_close([m.state_dict() for m in unstack(together)], [m.state_dict() for m in models])
+    with pytest.raises(RuntimeError, match=r"\(N, C, S, L\), got \(1, 6, 5, 3, 5\)"):
+        together(x[None])
+
+
+@pytest.mark.parametrize("first", [nn.ReLU(inplace=True), nn.Dropout(0.0, inplace=True)])
+def test_a_first_module_may_work_in_place(first):
+    models, x = [nn.Sequential(first, nn.Linear(3, 2)) for _ in range(3)], torch.randn(5, 3)
+    assert_close(stack(models)(x[:, None].clone()), torch.stack([m(x.clone()) for m in models], 1))
+
+
+class _OnlyBuilt(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Dropout(), nn.Linear(50, 1))
+        self[1].weight.data.fill_(1)
+        self[1].bias.data.zero_()
+
+
+def test_the_parts_of_a_container_can_be_called():
+    together = stack([nn.ModuleDict({"actor": _OnlyBuilt(), "critic": _mlp()}) for _ in range(2)])
+    first, second = together["actor"](torch.ones(9, 1, 50)).unbind(1)
+    assert not torch.equal(first, second)
+    assert together["critic"](torch.randn(9, 1, 4)).shape == (9, 2, 3)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_an_ensemble_loads_the_state_dict_of_a_stack(stacked):
+    together, x = stack([_mlp() for _ in range(3)]), torch.randn(9, 4)
+    together(x[:, None])
+    ensemble = linstack.Ensemble([_mlp() for _ in range(3)], stacked=stacked).eval()
+    ensemble.load_state_dict(together.state_dict())
+    assert_close(ensemble(x), together.eval()(x[:, None]).transpose(0, 1))
+    with pytest.raises(RuntimeError, match="checkpoint has 3 members, and the model has 2"):
+        linstack.Ensemble([_mlp(), _mlp()], stacked=stacked).load_state_dict(together.state_dict())
 
 
 def test_each_member_has_its_own_dropout_mask():
     model = nn.Sequential(nn.Dropout(), nn.Linear(50, 1))
-    y = stack([model, copy.deepcopy(model)], example_inputs=torch.randn(4, 50))(
-        torch.ones(4, 1, 50)
-    )
+    y = stack([model, copy.deepcopy(model)])(torch.ones(4, 1, 50))
     assert not torch.allclose(y[:, 0], y[:, 1])
 
 
@@ -205,6 +174,24 @@ def test_ties_frozen_state_and_mode_survive_both_ways():
         assert not any(module.training for module in model.modules())
 
 
+class _WithAMethod(nn.Sequential):
+    def log_prob(self, x):
+        return self(x).sum(1)
+
+
+def _with(**attributes):
+    model = nn.Sequential(nn.Linear(2, 2))
+    for name, value in attributes.items():
+        setattr(model, name, value)
+    return model
+
+
+def _tied_through_a_view():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    return model
+
+
 def _after_linear(*modules):
     return [nn.Sequential(nn.Linear(2, 2), module) for module in modules]
 
@@ -213,6 +200,14 @@ def _after_linear(*modules):
     ("models", "message"),
     [
         ([], "at least one model"),
+        ([Dueling(), Dueling()], r"its forward is code of its own.*stack its parts.*Ensemble"),
+        ([_WithAMethod(nn.Linear(2, 2))], "its log_prob is code of its own"),
+        ([_with(forward=torch.tanh)], "its forward is code of its own"),
+        ([_with(gain=nn.Parameter(torch.ones(2)))], "a tensor of its own, gain"),
+        (_after_linear(*[nn.Linear(2, 2)] * 2), r"1 \(Linear\): its weight is shared.*Ensemble"),
+        (_after_linear(*[nn.BatchNorm1d(2, affine=False)] * 2), "its running_mean is shared"),
+        ([_tied_through_a_view()], "its weight is shared"),
+        (_after_linear(nn.Dropout(), nn.Dropout().eval()), "training of 1 is True in model 0"),
         ([nn.ReLU()], "no linear or norm layer"),
         (_after_linear(nn.Conv1d(2, 2, 1)), r"1 \(Conv1d\)"),
         (_after_linear(nn.Flatten()), r"1 \(Flatten\)"),
@@ -234,6 +229,12 @@ def _after_linear(*modules):
 def test_what_cannot_be_stacked_is_refused_by_name(models, message):
     with pytest.raises(ValueError, match=message):
         stack(models)
+
+
+def test_a_frozen_part_may_be_shared():
+    trunk, x = nn.Linear(2, 2).requires_grad_(False), torch.randn(5, 2)
+    models = _after_linear(trunk, trunk)
+    assert_close(stack(models)(x[:, None]), torch.stack([model(x) for model in models], 1))
 
 
 def test_a_stacked_model_compiles():

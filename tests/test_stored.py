@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import linstack
 
-from .stored_models import Critic, Masked, NormalisedCritic, Translator, train_once
+from .stored_models import Critic, Masked, Translator, train_once
 from .support import ROOT, chains_behind
 
 STORED = ROOT / "tests" / "stored"
@@ -44,19 +44,22 @@ def test_modules_and_state_dicts(path):
             assert repr(layer) == repr(stored["module"])
 
 
-@pytest.mark.parametrize("are_fitted", [False, True])
-def test_a_stack_with_tensors_of_its_own(are_fitted):
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_stack_with_code_of_its_own_comes_apart_and_loads_into_an_ensemble(stacked):
     """A buffer has a member axis in one of the stored stacks, and none in the other."""
-    for stored in _entries(STORED / "own-tensors-0.1.pt"):
-        critics, x = [NormalisedCritic() for _ in range(3)], stored["x"]
-        for critic in critics if are_fitted else ():
-            critic.mean.normal_()
-        model = linstack.stack(critics, example_inputs=x[:, 0])
-        model.load_state_dict(stored["state_dict"])
-        assert_close(model(x), stored["y"])
-        for whole in (model, stored["module"]):
-            members = [member(x[:, 0]) for member in linstack.unstack(whole)]
-            assert_close(torch.stack(members, 1), stored["y"])
+    names = "own-tensors-0.1", "stack-hooks-0.1", "training/stack-0.2"
+    entries = [stored for name in names for stored in _entries(STORED / f"{name}.pt")]
+    for stored in entries:
+        x, members = stored["x"][:, 0], linstack.unstack(stored["module"])
+        assert_close(torch.stack([member(x.clone()) for member in members], 1), stored["y"])
+        for tensor in (t for member in members for t in member.state_dict().values()):
+            tensor.zero_()
+        ensemble = linstack.Ensemble(members, stacked=stacked)
+        ensemble.load_state_dict(stored["state_dict"])
+        assert_close(torch.stack([member(x.clone()) for member in ensemble], 1), stored["y"])
+    first, second = entries[3], entries[1]
+    first["module"].load_state_dict(second["state_dict"])
+    assert_close(first["module"](second["x"]), second["y"])
 
 
 def test_ensembles_of_any_model_and_converted_attention_come_apart():
@@ -77,7 +80,9 @@ def test_ensembles_of_any_model_and_converted_attention_come_apart():
 
 def test_the_state_dict_of_a_view_loads_into_a_view():
     (stored,) = _entries(STORED / "views" / "state-dict-0.1.pt")
-    model = linstack.stack([Masked() for _ in range(3)], example_inputs=stored["x"][:, 0]).eval()
+    model = Masked()
+    model.layers = linstack.stack([Masked().layers for _ in range(3)])
+    model.eval()
     linstack.member_view(model, 1).load_state_dict(stored["state_dict"])
     assert_close(model(stored["x"]), stored["y"])
     assert list(linstack.member_view(model, 1).state_dict()) == list(stored["state_dict"])

@@ -135,7 +135,10 @@ def _refusals():
 
 class _Siamese(nn.Sequential):
     def forward(self, x):
-        return torch.sub(*super().forward(torch.cat([x, x])).chunk(2))
+        return torch.sub(*super().forward(torch.cat([x, 2 * x])).chunk(2))
+
+
+CORES = nn.Sequential, _Siamese
 
 
 def ensemble(cls=nn.Sequential):
@@ -236,8 +239,7 @@ def main(rank, folder):
         dcp.save(state, checkpoint_id=folder / name)
     found["one member"] = train(_sharded(Model(1)), 1, rows)[0]  # one process holds nothing
     for name, engine in AROUND_A_WRAPPER.items():
-        refusal = _refusal(lambda engine=engine: engine(ensemble(_Siamese))(torch.randn(6, 4)))
-        found[f"wrapper, {name}"] = train_ensemble(engine(ensemble()), rows), refusal
+        found[f"wrapper, {name}"] = [train_ensemble(engine(ensemble(c)), rows) for c in CORES]
     for (kind, build), name in itertools.product(ANY_MODELS.items(), AROUND_ANY_MODELS):
         found[kind, name] = train_any_models(ENGINES[name](any_models(build)), rows)
     found["refusals"], found["meta"] = _refusals(), _started_on_the_meta_device()

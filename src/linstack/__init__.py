@@ -2,6 +2,7 @@
 
 from . import functional
 from ._core.selection import backends, use_backend
+from ._ensemble.batched.module import BatchEnsemble, batch_ensemble
 from ._ensemble.clipping import clip_grad_norm_
 from ._ensemble.convert import convert
 from ._ensemble.freeze import freeze
@@ -21,7 +22,6 @@ from ._ensemble.stack import stack
 from ._ensemble.training import init_members_, param_groups
 from ._ensemble.unstack import unstack
 from ._ensemble.views import member_view
-from ._ensemble.wrapper import BatchEnsemble, batch_ensemble
 from ._interop.accelerate import accelerate
 from ._interop.auto import auto_accelerate
 from ._interop.dropout import _new_fast_dropout

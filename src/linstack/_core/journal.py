@@ -1,6 +1,8 @@
 """While `explain` watches a call, each part of it notes here what ran it."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -29,3 +31,13 @@ def credit(*modules: nn.Module) -> None:
     """Say that the last note is of these modules, in whose place an op has just run or declined."""
     if journal.notes:
         journal.notes[-1] = journal.notes[-1]._replace(modules=modules)
+
+
+@contextlib.contextmanager
+def unnoted() -> Iterator[None]:
+    """For a trial, which is no part of the user's call."""
+    notes, journal.notes = journal.notes, None
+    try:
+        yield
+    finally:
+        journal.notes = notes

@@ -9,9 +9,14 @@ from .._layers.members import HasMembers, own_tensors
 from .._torch.modules import children_table
 from .shards import check_not_flattened
 
-# `stack` leaves this attribute on a user's module whose own tensors it stacked. It maps the name of
-# each to the shape that it has in one model.
+# A user's module lists in this attribute the names of its tensors that have a row for each member,
+# and of the numbers that count the members.
+DECLARED = "per_member"
+# Up to format 0.2, `stack` left this attribute on a user's module whose own tensors it stacked. It
+# maps the name of each to the shape that it has in one model.
 PLAIN_SHAPES = "_linstack_plain_shapes"
+# `convert` leaves this attribute on each module of the model, which was written for one member.
+WAS_PLAIN = "_linstack_was_plain"
 # `member_view` leaves this attribute on each module with members.
 IS_A_VIEW = "_linstack_is_a_view"
 # In a view, the name of each tensor with members begins with this.
@@ -30,18 +35,49 @@ def outer_modules(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def declared_names(module: nn.Module) -> tuple[str, ...] | None:
+    """None if the module says nothing of its members."""
+    names = vars(module).get(DECLARED, getattr(type(module), DECLARED, None))
+    if names is None:
+        return None
+    if not isinstance(names, (tuple, list)) or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"expected {DECLARED} of {type(module).__name__} to be a tuple of names, got {names!r}"
+        )
+    return tuple(names)
+
+
+def counts_of(module: nn.Module) -> list[str]:
+    """The names of its attributes that hold the number of members."""
+    own = [module.count_attribute] if isinstance(module, HasMembers) else []
+    return own + [n for n in declared_names(module) or () if type(getattr(module, n, None)) is int]
+
+
 def names_with_members(path: str, module: nn.Module) -> Collection[str] | None:
     """Of the module's own tensors. None if it has no members."""
-    state = vars(module)
-    if not isinstance(module, HasMembers) and PLAIN_SHAPES not in state:
+    state, is_a_layer = vars(module), isinstance(module, HasMembers)
+    counts = counts_of(module)
+    listed = [*state.get(PLAIN_SHAPES, ()), *(declared_names(module) or ())]
+    listed = [name for name in listed if name not in counts]
+    if not (is_a_layer or listed):
         return None
     for name in children_table(module).get("parametrizations", ()):
-        raise ValueError(
-            f"cannot tell the members apart in {label(path, module)}: its {name} is parametrized"
-        )
+        if is_a_layer or name in listed:
+            raise ValueError(
+                f"cannot tell the members apart in {label(path, module)}: its {name} is "
+                "parametrized"
+            )
+    own = own_tensors(module)
     if IS_A_VIEW in state:
-        return [name for name in own_tensors(module) if name.startswith(WHOLE)]
-    return [name for name in own_tensors(module) if name in state.get(PLAIN_SHAPES, [name])]
+        return [name for name in own if name.startswith(WHOLE)]
+    for name in listed:
+        value = getattr(module, name, "nothing")
+        if value is not None and not (name in own and own[name].dim()):
+            raise ValueError(
+                f"expected {name}, in {DECLARED} of {label(path, module)}, to be an int, or a "
+                f"parameter or buffer with a row for each member, got {value!r:.80}"
+            )
+    return [name for name in own if is_a_layer or name in listed]
 
 
 def member_tensors(
@@ -68,11 +104,8 @@ def owners(model: nn.Module) -> dict[Tensor, int]:
 def member_counts(model: nn.Module, views: bool = False) -> set[int]:
     """The numbers of members that linstack's layers in `model` have."""
     counts = {len(tensor) for _, _, tensor in member_tensors(model, views)}
-    return counts | {
-        module.member_count
-        for module in outer_modules(model).values()
-        if isinstance(module, HasMembers) and not (views and counts)
-    }
+    modules = () if views and counts else outer_modules(model).values()
+    return counts | {getattr(module, name) for module in modules for name in counts_of(module)}
 
 
 def only_count(model: nn.Module, counts: set[int]) -> int:

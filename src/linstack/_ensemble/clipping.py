@@ -1,6 +1,5 @@
 """Gradient clipping that does not couple the members."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from .._arguments.checks import amount_for_each, check_amount, check_module, label
 from . import shards
-from .axis import member_tensors, owners
+from .axis import declared_names, member_tensors, owners
 from .foreign import count_with_foreign, known_layers
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm
@@ -50,7 +49,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float | Sequence[float] | Tensor
             shards.check_not_sharded(layer.module)
             packed |= dict.fromkeys(layer.tensors)
     if packed:
-        _warn_of_packed_norms(model)
+        _check_no_packed_norms(model)
     layouts = shards.by_layout(
         _unpacked(tensor.grad, count) if tensor in packed else tensor.grad
         for tensor in with_members
@@ -88,18 +87,19 @@ def _unpacked(gradient: Tensor, count: int) -> Tensor:
     return (gradient[0] if len(gradient) < count else gradient).unflatten(0, (count, -1))
 
 
-def _warn_of_packed_norms(model: nn.Module) -> None:
+def _check_no_packed_norms(model: nn.Module) -> None:
     norms = [
         label(name, module)
         for name, module in model.named_modules()
-        if isinstance(module, _NORMS) and module.weight is not None
+        if isinstance(module, _NORMS)
+        and module.weight is not None
+        and declared_names(module) is None
     ]
     if norms:
-        warnings.warn(
-            f"clip_grad_norm_ takes {', '.join(norms[:3])} for shared. Between packed layers each "
-            "member has a part of such a norm, and those parts are clipped together: if that "
-            "matters, build it without affine parameters",
-            stacklevel=4,
+        raise ValueError(
+            f"clip_grad_norm_ cannot tell whether the members share {', '.join(norms[:3])}, or "
+            "each has a part of it: build it without affine parameters, or set per_member = () on "
+            "it to clip it as shared"
         )
 
 

@@ -27,30 +27,36 @@ def map_leaves(
 
     Besides torch's pytrees, it sees into any mapping and dataclass, such as a tokenizer's output.
     """
-    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value)):
+    if not is_container(value) or (is_leaf is not None and is_leaf(value)):
         return function(value)
+    return map_items(lambda item: map_leaves(function, item, is_leaf), value)
 
-    def mapped(item: Any) -> Any:
-        return map_leaves(function, item, is_leaf)
 
+def map_items(function: Callable[[Any], Any], value: Any) -> Any:
+    """A new container of the same type, with `function` of what it holds directly."""
     if isinstance(value, (list, tuple)):
-        items = [mapped(item) for item in value]
+        items = [function(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if type(value) is dict:
-        return {key: mapped(item) for key, item in value.items()}
+        return {key: function(item) for key, item in value.items()}
     if not isinstance(value, dict) and pytrees.is_registered(value):
-        return pytrees.map_children(mapped, value)
+        return pytrees.map_children(function, value)
+    value = copy.copy(value)
     if isinstance(value, MutableMapping):
-        value = copy.copy(value)
         for key in list(value):
-            value[key] = mapped(value[key])
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = copy.copy(value)
+            value[key] = function(value[key])
+    else:
         for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, mapped(getattr(value, field.name)))
-        return value
-    return function(value)
+            object.__setattr__(value, field.name, function(getattr(value, field.name)))
+    return value
+
+
+def is_container(value: object) -> bool:
+    """Whether `map_leaves` sees into it."""
+    if isinstance(value, (Tensor, type)):
+        return False
+    is_usual = isinstance(value, (list, tuple, MutableMapping))
+    return is_usual or dataclasses.is_dataclass(value) or pytrees.is_registered(value)
 
 
 def leaves_of(value: object) -> list[object]:

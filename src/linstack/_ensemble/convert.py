@@ -15,12 +15,14 @@ from .._layers.batch_attention import _BatchMultiheadAttention
 from .._layers.rank_one import Child, RankOneLayer
 from .._layers.scale_init import check_init
 from . import references
-from .axis import outer_modules
+from .axis import WAS_PLAIN, outer_modules
 from .convert_notices import warn_of_missed_weight, warn_of_old_references
 from .convert_places import (
+    Choice,
     Filter,
     Modules,
     Places,
+    check_batch_first,
     choice_of,
     kind_of,
     places_in,
@@ -69,10 +71,26 @@ def convert(
         ['BatchLinear', 'Linear']
     """
     modules = modules_to_convert(model)
-    members = check_count("num_estimators", num_estimators, 1)
+    choice = choice_of(modules, include, exclude, all_layers)
+    check_batch_first(modules, choice)
+    _convert(modules, choice, num_estimators, init, keep_weights)
+    return model
+
+
+def convert_for_a_wrapper(
+    model: nn.Module, members: int, init: str | float, keep_weights: bool
+) -> None:
+    """The wrapper keeps the members apart even where a sequence comes before the batch."""
+    modules = modules_to_convert(model)
+    _convert(modules, choice_of(modules, None, None, True), members, init, keep_weights)
+
+
+def _convert(
+    modules: Modules, choice: Choice, num_estimators: int, init: str | float, keep_weights: bool
+) -> None:
+    model, members = modules[""], check_count("num_estimators", num_estimators, 1)
     init = check_init(init, has_a_source=True)
     check_members_agree(model, members)
-    choice = choice_of(modules, include, exclude, all_layers)
     places, skipped = places_in(modules, choice)
     if not places:
         reasons = f": it cannot convert {', '.join(skipped)}" if skipped else ""
@@ -81,13 +99,13 @@ def convert(
         raise ValueError(f"found no layer to convert in {type(model).__name__}{reasons}{cure}")
     if skipped:
         warnings.warn(
-            f"these layers stay shared by all members: {', '.join(skipped)}", stacklevel=2
+            f"these layers stay shared by all members: {', '.join(skipped)}", stacklevel=3
         )
-    if foreign := [layer for layer in foreign_layers(model, None) if layer.tensors]:
+    if foreign := [layer for layer in foreign_layers(model) if layer.tensors]:
         warnings.warn(
             f"these layers of other packages have members already, which convert cannot match with "
             f"its own: {', '.join(layer.label for layer in foreign)}. Replace them by linstack's",
-            stacklevel=2,
+            stacklevel=3,
         )
     else:
         warn_of_missed_weight(modules, choice, places)
@@ -95,7 +113,6 @@ def convert(
     # A warning may be set to raise, and then nothing must have changed.
     with converted(model, inits, members, keep_weights) as layers:
         warn_of_old_references(model, layers, places)
-    return model
 
 
 def _inits_for(model: nn.Module, places: Places, init: str | float, keep_weights: bool) -> Inits:
@@ -160,6 +177,8 @@ def converted(
     for parent in dict.fromkeys(parent for parent, _ in unread):
         parent.register_load_state_dict_pre_hook(_load_untied_biases)
     block_plain_loading(model)
+    for module in outer_modules(model).values():
+        vars(module)[WAS_PLAIN] = True
     with torch.no_grad():
         for weight, values in redrawn.items():
             weight.copy_(values)

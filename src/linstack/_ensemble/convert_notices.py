@@ -40,7 +40,7 @@ def warn_of_missed_weight(modules: Modules, choice: Choice, places: Places) -> N
         f"{missed.total() / total:.0%} of the weight of {type(modules['']).__name__}, embeddings "
         f"aside, gets no members and stays shared. It lies in {', '.join([*kinds][:3])}. "
         "linstack.Ensemble gives members to any layer. If this is meant, name them in exclude",
-        stacklevel=3,
+        stacklevel=4,
     )
 
 
@@ -91,5 +91,5 @@ def warn_of_old_references(
             f"{', '.join(found)}. A converted layer does not use what it replaced, so they are no "
             "longer tied and train apart, or not at all. Exclude the layer from conversion, or "
             "reach it only through the model",
-            stacklevel=3,
+            stacklevel=4,
         )

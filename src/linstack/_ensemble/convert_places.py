@@ -119,7 +119,6 @@ def places_in(modules: Modules, choice: Choice) -> tuple[Places, list[str]]:
     for module, own_names in names.items():
         if not choice.wants(own_names):
             continue
-        _check_layout(modules, own_names)
         if obstacle := _obstacle(modules, own_names, places):
             skipped.append(f"{own_names[0]} ({obstacle})")
         else:
@@ -127,13 +126,15 @@ def places_in(modules: Modules, choice: Choice) -> tuple[Places, list[str]]:
     return places, skipped
 
 
-def _check_layout(modules: Modules, names: list[str]) -> None:
-    for outer in {outer for name in names for outer in lineage(name)}:
+def check_batch_first(modules: Modules, choice: Choice) -> None:
+    names = [name for name, m in modules.items() if choice.reaches(m) and choice.wants([name])]
+    for outer in sorted({outer for name in names for outer in lineage(name)}):
         attention = getattr(modules[outer], "self_attn", None)
         if getattr(attention, "batch_first", True) is False:
             raise ValueError(
                 f"{label(outer, modules[outer])} has batch_first=False, and its members would "
-                "share out the positions of a sequence instead of the batch"
+                "share out the positions of a sequence. If the model takes the batch first, "
+                "convert it with BatchEnsemble(..., convert_layers=True)"
             )
 
 

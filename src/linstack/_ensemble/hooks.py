@@ -1,7 +1,6 @@
 """The hooks that linstack leaves on users' modules. Pickles name them as `linstack.<name>`."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,15 +10,14 @@ from torch import Tensor, nn
 from .._arguments.indices import positions
 from .._layers.members import HasMembers
 from .._layers.rank_one import RankOneLayer
-from .._torch.calls import is_watched, untraced
-from .._torch.modules import first_inside
+from .._torch.calls import untraced
+from .._torch.modules import call_hooks, first_inside
 from .axis import PLAIN_SHAPES
 from .containers import Args, Arguments, Kwargs, map_tensors
 
-COUNT_FROM_THE_END = (
-    "Its forward must count dimensions from the end, as in torch.cat([a, b], dim=-1) and x[..., :2]"
-)
-TRY_ENSEMBLE = "linstack.Ensemble takes models as they are"
+
+def is_made_by_stack(module: nn.Module) -> bool:
+    return any(hook in (_feed_every_stack, _copy_for_every_stack) for hook in call_hooks(module))
 
 
 def _feed_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Arguments:
@@ -41,47 +39,18 @@ def _copy_for_every_stack(model: nn.Module, args: Args, kwargs: Kwargs) -> Argum
 def _fed(
     model: nn.Module, args: Args, kwargs: Kwargs, feed: Callable[[Tensor, int], Tensor]
 ) -> Arguments:
-    """A call with a `stack_subset` runs only as many stacks as that names for each row."""
-    count, subset = _count(model), None
-    if any(map(_may_be_an_index, (*args, *kwargs.values()))):
-        positional, name = _name_of_subset(type(model))
-        given = dict(zip(positional, args, strict=False)) | kwargs
-        subset = given.get("stack_subset", given.get(name))
-    if _may_be_an_index(subset):
-        count = _stacks_for_each_row(subset, count)
-    else:
-        subset = None
+    """In format 0.2 a stack's own `forward` could take a `stack_subset`, and run only that."""
+    code = getattr(type(model).forward, "__code__", None)
+    names = code.co_varnames[1 : code.co_argcount] if code else ()
+    subset = (dict(zip(names, args, strict=False)) | kwargs).get("stack_subset")
+    count = _count(model) if subset is None else _stacks_for_each_row(subset, _count(model))
     return map_tensors(lambda x: x if x is subset else feed(x, count), (args, kwargs))
-
-
-def _may_be_an_index(value: object) -> bool:
-    return not value.is_floating_point() if isinstance(value, Tensor) else value is not None
 
 
 def _stacks_for_each_row(subset: Any, count: int) -> int:
     if not isinstance(subset, Tensor) or subset.dtype in (torch.bool, torch.uint8):
-        try:
-            subset = positions("stack_subset", subset, count, torch.device("cpu"))
-        except IndexError:  # It is another argument after all, or a layer will report it.
-            return count
+        subset = positions("stack_subset", subset, count, torch.device("cpu"))
     return subset.shape[-1] if subset.dim() else 1
-
-
-def _name_of_subset(cls: Any) -> tuple[tuple[str, ...], str]:
-    """The names of the positional arguments of `forward`, and of the one that is a `stack_subset`.
-
-    A `forward` that passes that keyword on may call it anything, if it has no other optional one.
-    """
-    code = getattr(cls.forward, "__code__", None)
-    if code is None:
-        return (), "stack_subset"
-    positional = code.co_varnames[1 : code.co_argcount]
-    defaults = dict(zip(positional[::-1], (cls.forward.__defaults__ or ())[::-1], strict=False))
-    defaults |= cls.forward.__kwdefaults__ or {}
-    optional = [name for name, default in defaults.items() if default is None]
-    words = [w for each in code.co_consts for w in (each if type(each) is tuple else (each,))]
-    is_renamed = "stack_subset" in words and len(optional) == 1
-    return positional, optional[0] if is_renamed else "stack_subset"
 
 
 def _count(model: nn.Module) -> int:
@@ -98,23 +67,13 @@ def _has_one_stack(x: Tensor) -> bool:
 
 
 def _explain_failure(model: nn.Module, args: Args, output: object) -> None:
-    """Add the likely cure to an error from a stacked `forward` that was never checked."""
-    error = sys.exc_info()[1] if output is None and not is_watched() else None
-    if not isinstance(error, (RuntimeError, IndexError)) or len(error.args) != 1:
-        return
-    # The caller may be handling another error, while the model has merely returned None.
-    if error.__traceback__ and error.__traceback__.tb_frame.f_locals.get("self") is model:
-        error.args = (
-            f"{error.args[0]}\n{type(model).__name__} was made by linstack.stack, and takes "
-            f"(..., members or 1, features). {COUNT_FROM_THE_END}, and not write to its input. "
-            f"Pass example_inputs to stack to have that checked. {TRY_ENSEMBLE}",
-        )
+    """The stacks of formats 0.1 and 0.2 may name this hook, which has nothing left to do."""
 
 
 def _load_own_buffers(
     model: nn.Module, state_dict: dict[str, object], prefix: str, *_: object
 ) -> None:
-    """A buffer has a member axis only if the models' values differed. Match the checkpoint's."""
+    """In a stack of format 0.1 or 0.2, a buffer has a member axis only if its values differed."""
     count = _count(model)
     stacked: dict[Tensor, Tensor] = {}
     for path, module in model.named_modules(
@@ -129,7 +88,7 @@ def _load_own_buffers(
                 continue
             if stored.shape == shapes.get(name):
                 state_dict[key] = stored.reshape(1, -1).expand(count, -1)
-            elif name not in shapes and is_vector(own) and stored.shape == (count, own.numel()):
+            elif name not in shapes and _is_vector(own) and stored.shape == (count, own.numel()):
                 setattr(module, name, stacked.setdefault(own, own.reshape(1, -1).repeat(count, 1)))
                 shapes = vars(module)[PLAIN_SHAPES] = shapes | {name: tuple(own.shape)}
 
@@ -147,7 +106,7 @@ def _load_untied_biases(
             setattr(parent, name, nn.Parameter(own.new_zeros(own.shape[1:]), requires_grad=False))
 
 
-def is_vector(tensor: Tensor) -> bool:
+def _is_vector(tensor: Tensor) -> bool:
     """Whether it is a scalar or a vector, which broadcasts as before when it is stacked."""
     return not tensor.dim() or tensor.numel() == tensor.shape[-1]
 

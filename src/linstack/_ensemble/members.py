@@ -3,11 +3,13 @@
 from collections.abc import Set
 
 import torch
+from torch import nn
 
-from .._arguments.checks import check_count
+from .._arguments.checks import check_count, label
 from .._arguments.indices import IndexLike, positions
 from .._layers.members import HasMembers, like
-from .axis import member_tensors, outer_modules
+from .._layers.rank_one import RankOneLayer
+from .axis import counts_of, member_tensors, outer_modules
 from .copies import Model, copy_with
 from .foreign import count_for_rebuilding
 from .mapped.module import Ensemble
@@ -48,26 +50,42 @@ def add_members(model: Model, count: int) -> Model:
 
     Each tensor of shape (M, ...) that has a row for each member becomes (M + count, ...). The new
     rows start as the layers' constructors would start them. Where a layer took its bias from a
-    trained one, they get the members' mean bias; of a user's own stacked tensor, member 0's value.
+    trained one, they get the members' mean bias; of a user's own tensor, member 0's value.
+    It raises for an `Ensemble`, to which you append models, and for a frozen stacked layer.
 
     Example:
         >>> add_members(linstack.BatchLinear(8, 2, num_estimators=3), 2).num_estimators
         5
     """
     old, count = count_for_rebuilding(model, "add_members"), check_count("count", count, 0)
+    _check_that_members_can_be_drawn(model)
     grown = _with_rows(model, [*range(old), *[0] * count])
     before = {id(t): t.detach().clone() for _, _, t in member_tensors(grown)}
     with torch.no_grad():
         for layer in outer_modules(grown).values():
-            if isinstance(layer, Ensemble):
-                layer[old:].reset_parameters()
-            elif isinstance(layer, HasMembers) and count:
+            if isinstance(layer, HasMembers) and count:
                 layer.reset_parameters()
         for layer, name, tensor in member_tensors(grown):
             tensor[:old] = before[id(tensor)][:old]
             if name == "bias" and getattr(layer, "inherited_bias", False):
                 tensor[old:] = tensor[:old].mean(0)
     return grown
+
+
+def _check_that_members_can_be_drawn(model: nn.Module) -> None:
+    for name, module in outer_modules(model).items():
+        if isinstance(module, Ensemble):
+            raise ValueError(
+                f"add_members cannot know how the models of {label(name, module)} are to start: "
+                "append models instead, or if it is stacked, make a new Ensemble of unstack(it) "
+                "and those"
+            )
+        is_stacked = isinstance(module, HasMembers) and not isinstance(module, RankOneLayer)
+        if is_stacked and not all(p.requires_grad for p in module.parameters(recurse=False)):
+            raise ValueError(
+                f"{label(name, module)} is frozen, so a new member would keep random values there: "
+                "stack new models together with those of unstack(model)"
+            )
 
 
 def _with_rows(model: Model, rows: list[int]) -> Model:
@@ -79,6 +97,7 @@ def _with_rows(model: Model, rows: list[int]) -> Model:
     for module in outer_modules(result).values():
         if isinstance(module, Ensemble):
             module._keep(rows)
-        elif attribute := getattr(type(module), "count_attribute", None):
-            setattr(module, attribute, len(rows))
+            continue
+        for name in counts_of(module):
+            setattr(module, name, len(rows))
     return result

@@ -52,6 +52,9 @@ def parts(path: str, value: Any) -> list[Named]:
     """What `value` refers to directly. The globals of a function are not among them."""
     if is_a(value, _NEVER_ENTERED):
         return []
+    # What shards a model acts on the model itself, also for a copy that shares its parameters.
+    if str(type(value).__module__).startswith("torch.distributed.") and not is_a(value, nn.Module):
+        return []
     if is_a(value, types.FunctionType):
         held = [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
         return [(path, part) for part in held]

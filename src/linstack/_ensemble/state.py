@@ -6,8 +6,9 @@ import contextlib
 import functools
 import random
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ _PLAIN_HOLDERS = (
 )
 
 
-def state_of(model: nn.Module) -> Iterator[Named]:
+def state_of(roots: Iterable[object], stops: Container[int]) -> Iterator[Named]:
     """What the modules and their hooks hold, directly or in an object of the user's own.
 
     It goes no deeper, for behind such an object may lie a trainer whose threads are at work.
@@ -38,6 +39,8 @@ def state_of(model: nn.Module) -> Iterator[Named]:
 
     def parts_of(path: str, value: Any) -> list[Named]:
         is_inside = id(value) in inside_an_object
+        if id(value) in stops:
+            return []
         if is_a(value, _PLAIN_HOLDERS):
             found, is_inside = parts(path, value), is_inside and not is_a(value, nn.Module)
         elif is_inside or not is_the_users(value):
@@ -50,8 +53,8 @@ def state_of(model: nn.Module) -> Iterator[Named]:
             inside_an_object.update(id(part) for _, part in found)
         return found
 
-    # A scripted module keeps its buffers where only torch finds them.
-    return reachable([("", model), *model.named_buffers()], parts_of)
+    found = reachable((("", root) for root in roots), parts_of)
+    return (named for named in found if id(named[1]) not in stops)
 
 
 def is_the_users(value: object) -> bool:
@@ -63,20 +66,27 @@ def is_the_users(value: object) -> bool:
 @contextlib.contextmanager
 def same_random_numbers(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Leave the generators of Python, NumPy, the CPU and these tensors' devices as they were."""
-    with contextlib.ExitStack() as undo:
+    with other_random_numbers() as undo:
         undo.callback(Generators(tensor.device for tensor in tensors).restore)
-        undo.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            undo.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
         yield
 
 
-class Snapshot:
-    """The state of a model other than the values of its parameters."""
+def other_random_numbers() -> contextlib.ExitStack:
+    """Rewinds Python's and NumPy's generators, unless another thread's draws would then repeat."""
+    undo = contextlib.ExitStack()
+    if threading.active_count() == 1:
+        undo.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            undo.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
+    return undo
 
-    def __init__(self, model: nn.Module) -> None:
+
+class Snapshot:
+    """The state of modules and other objects, apart from the values of parameters."""
+
+    def __init__(self, roots: Iterable[object], stops: Container[int] = ()) -> None:
         self._restorers: list[Callable[[], object]] = []
-        for _, value in state_of(model):
+        for _, value in state_of(roots, stops):
             is_changeable = is_a(value, _PLAIN_HOLDERS) or is_the_users(value)
             for each in (value, attributes(value) if is_changeable else None):
                 if restorer := _restorer(each):

@@ -13,7 +13,7 @@ from .._layers.rank_one import Child, RankOneLayer
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.transposed_linear import _TransposedBatchLinear
 from .axis import member_counts, member_tensors, outer_modules
-from .foreign import foreign_layers, known_layers
+from .foreign import check_nothing_undeclared, foreign_layers
 from .shards import check_not_sharded
 
 
@@ -43,8 +43,9 @@ def param_groups(
         tensor: isinstance(module, RankOneLayer)
         for module, _, tensor in member_tensors(model, views=True)
     }
-    count = min(member_counts(model, views=True), default=None)
-    for layer in known_layers(model, "param_groups", count, any_count=True):
+    for count in member_counts(model, views=True):
+        check_nothing_undeclared(model, count, "param_groups", with_counts=False)
+    for layer in foreign_layers(model):
         if not layer.is_packed:  # A packed matrix or vector looks like an ordinary one.
             is_rank_one |= dict.fromkeys(layer.tensors, layer.is_rank_one)
     norms = (nn.LayerNorm, nn.RMSNorm)  # the others' parameters are always vectors
@@ -99,19 +100,13 @@ def init_members_(layer: nn.Module, init_fn: Callable[[Tensor], object]) -> None
             matrices += [
                 m.weight for m in module.modules() if isinstance(m, Child) and m.weight in own
             ]
-    if not matrices:
-        others = [each.label for each in foreign_layers(layer, None) if each.tensors]
-        cure = f". It does not know the matrices of {', '.join(others)}: initialise them yourself"
+    if others := [each.label for each in foreign_layers(layer)]:
         raise ValueError(
-            f"expected a stacked or rank-1 layer, got {type(layer).__name__}" + cure * bool(others)
+            f"init_members_ does not know the matrices of {', '.join(others)}: initialise them "
+            "yourself, and pass it linstack's layers"
         )
-    count = next(m.member_count for m in layer.modules() if isinstance(m, HasMembers))
-    if skipped := [each.label for each in foreign_layers(layer, count)]:
-        warnings.warn(
-            f"init_members_ leaves {', '.join(skipped)} as they are, because it knows the matrices "
-            "only of linstack's own layers: initialise them yourself",
-            stacklevel=3,
-        )
+    if not matrices:
+        raise ValueError(f"expected a stacked or rank-1 layer, got {type(layer).__name__}")
     # On copies, so that an error leaves the layer as it was.
     copies = [matrix.clone() for matrix in matrices]
     for scratch in copies:

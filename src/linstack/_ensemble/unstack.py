@@ -1,6 +1,5 @@
 """Ensembles as ordinary models."""
 
-import warnings
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,8 @@ from .._layers.batch_attention import _BatchMultiheadAttention
 from .._layers.members import HasMembers, like
 from .._layers.rank_one import RankOneLayer
 from .._torch.modules import call_changers, first_inside, remove_hooks
-from .axis import PLAIN_SHAPES, member_tensors, outer_modules
+from .axis import PLAIN_SHAPES, WAS_PLAIN, counts_of, member_tensors, outer_modules
+from .batched.module import BatchEnsemble
 from .bypass import uses_of_weights
 from .convert import OLD_SETTINGS
 from .copies import copy_with
@@ -20,7 +20,6 @@ from .hooks import _KeepBuffers, is_ours
 from .mapped.module import Ensemble
 from .pretrained import drop_broken_ties
 from .shards import check_not_sharded
-from .wrapper import BatchEnsemble
 
 
 def unstack(model: nn.Module) -> list[nn.Module]:
@@ -39,14 +38,13 @@ def unstack(model: nn.Module) -> list[nn.Module]:
         if isinstance(module, (HasMembers, BatchEnsemble)) and (obstacle := _obstacle(module)):
             raise ValueError(f"cannot unstack {label(name, module)}: {obstacle}")
     if used := _weights_used_outside(model):
-        warnings.warn(
+        raise ValueError(
             f"the model uses the shared weight of {', '.join(used)} outside the layer. In an "
-            "unstacked model that weight includes r and s, so it computes something else there: "
-            "use member_view or select_members, or exclude the layer from conversion",
-            stacklevel=2,
+            "unstacked model that weight would include r and s: use member_view or select_members, "
+            "or exclude the layer from conversion. If it does not, call it once in a BatchEnsemble"
         )
     if first_inside(model, Ensemble) is not None:
-        model = copy_with(model, {})  # Its members go on sharing a part, but not with the ensemble.
+        model = copy_with(model, {})  # The unstacked models share one copy of each shared module.
     return [_member(model, member) for member in range(count)]
 
 
@@ -93,14 +91,18 @@ def _member(model: nn.Module, member: int) -> nn.Module:
             if hasattr(plain := plain_layers[module], name):  # keeps ties
                 setattr(plain, name, replacements.setdefault(id(tensor), getattr(plain, name)))
         elif module in outer:
-            values = tensor.detach()[member].reshape(vars(module)[PLAIN_SHAPES][name]).clone()
+            # The code of a module that declares a tensor expects it to have a member axis.
+            shape = vars(module).get(PLAIN_SHAPES, {}).get(name, (1, *tensor.shape[1:]))
+            values = tensor.detach()[member].reshape(shape).clone()
             replacements.setdefault(id(tensor), like(tensor, values))
 
     holder = nn.ModuleList([copy_with(model, replacements)])
     # The models of an `Ensemble` come back as they were given, whatever they are made of.
     as_given = {module for plain in plain_layers.values() for module in plain.modules()}
     for module in reversed([module for module in holder.modules() if module not in as_given]):
-        vars(module).pop(PLAIN_SHAPES, None)
+        for mark in (PLAIN_SHAPES, WAS_PLAIN):
+            vars(module).pop(mark, None)
+        vars(module).update(dict.fromkeys(counts_of(module), 1))
         vars(module).update(vars(module).pop(OLD_SETTINGS, {}))
         if isinstance(module, _BatchMultiheadAttention):
             module.become_plain()

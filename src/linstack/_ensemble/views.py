@@ -4,42 +4,52 @@ A view is made of shallow copies of the modules, so it is cheap enough to make a
 """
 
 import copy
+import dataclasses
 import functools
 import weakref
-from collections.abc import Collection
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from .._arguments.checks import check_module
 from .._arguments.indices import IndexLike
 from .._torch.batching import version
 from .._torch.calls import never_compiled
 from .._torch.modules import (
     add_state_hooks,
+    is_compiled_wrapper,
+    is_scripted,
     replace_tensor_tables,
     replicas_of,
+    set_call,
     tables,
     tables_of_calls,
+    usual_call,
 )
-from .axis import IS_A_VIEW, WHOLE, names_with_members, outer_modules
+from .axis import IS_A_VIEW, WHOLE, counts_of, names_with_members, outer_modules
 from .copies import Model, copy_of_part
 from .foreign import count_for_rebuilding
 from .mapped.module import Ensemble
 from .members import some_members
 from .picks import Pick
-from .references import inside
+from .references import Cache, inside
 from .replicas import copied_lists, links_of, objects_of
-from .shards import check_not_sharded
+from .shards import check_not_sharded, is_sharded
 from .watch import Watch, containers_among, state_in
+
+# It takes a module, one of its parameters and whether that has members, and gives what to show.
+StandIn = Callable[[nn.Module, Tensor, bool], Tensor]
 
 
 @never_compiled
 def member_view(model: Model, member: IndexLike) -> Model:
     """Some members of an ensemble, as a smaller ensemble that has the very same parameters.
 
-    Its gradients go to `model`, and hooks on `model` run in it too. The other members get gradients
-    of zero, but weight decay and momentum still move them: `freeze` them. Save `model` itself.
+    Its gradients go to `model`, and it follows that model's hooks, device and mode. The other
+    members get gradients of zero, but weight decay and momentum still move them: `freeze` them.
+    Save `model` itself.
     A view of an `Ensemble` is an `Ensemble` of some of the same modules, as a slice is.
     Where `model` takes and returns (..., S, C), a view of K members takes and returns (..., K, C).
 
@@ -56,40 +66,60 @@ def member_view(model: Model, member: IndexLike) -> Model:
         return torch.compiler.disable(member_view)(model, member)
     if isinstance(model, Ensemble):
         return model._view(some_members("member", member, len(model)))  # type: ignore[return-value]
-    outline = _OUTLINES.get(model) if isinstance(model, nn.Module) else None
-    if outline is None or outline.watch.has_changed():
-        outline = _outline_of(model)
-    pick = Pick(some_members("member", member, outline.members))
-
-    modules: list[nn.Module] = [model, *outline.descendants]
-    replicas = replicas_of(modules)
-    for module, names, links in zip(modules, outline.names, outline.links, strict=True):
-        replica = replicas[id(module)]
-        if isinstance(module, Ensemble):
-            vars(replica).update(vars(module._view(pick.members)))
-            continue
-        if attribute := getattr(type(module), "count_attribute", None):
-            vars(replica)[attribute] = len(pick.members)
-        if names is not None:
-            _show_only(replica, names, pick)
-        if links:
-            copies = copied_lists(links, replicas)
-            if copies is None:
-                kept = {id(t): t for t in (*model.parameters(), *model.buffers())}
-                copies = copy_of_part(links, kept | replicas, replicas)
-            vars(replica).update(copies)
-    return replicas[id(model)]
+    check_module(model)
+    outline = _outline_of(model)
+    if outline.members is None:
+        check_not_sharded(model)
+        outline.members = count_for_rebuilding(model, "member_view")
+    members = some_members("member", member, outline.members)
+    view: Any = _replicas(model, outline, Pick(members), None)[id(model)]
+    set_call(view, _Following(view, model, members, outline.watch))
+    return view
 
 
-class _Outline(NamedTuple):
-    """What the checks found in a model. They would take several times as long as the view."""
+def modules_of_view(
+    model: nn.Module, members: Sequence[int], stand_in: StandIn | None = None
+) -> dict[nn.Module, nn.Module]:
+    """Each module with its copy in a view that serves one call. The model comes first."""
+    outline = _outline_of(model)
+    replicas = _replicas(model, outline, Pick(members), stand_in)
+    return {module: replicas[id(module)] for module in (model, *outline.descendants)}
 
-    members: int
+
+class _Following(Cache):
+    """Stands for a view's call, and first makes the view anew if its model has changed."""
+
+    def __init__(self, view: nn.Module, model: nn.Module, members: list[int], watch: Watch) -> None:
+        self._model, self._members, self._watch = model, members, watch
+        self._view: Any = weakref.ref(view)
+        self._was_training = model.training
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        view = self._view()
+        if not torch.compiler.is_dynamo_compiling() and self._watch.has_changed():
+            fresh = member_view(self._model, self._members)
+            if self._model.training == self._was_training != view.training:
+                fresh.train(view.training)
+            self._watch, self._was_training = _outline_of(self._model).watch, self._model.training
+            vars(view).update(vars(fresh))
+            set_call(view, self)
+        return usual_call(view, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return functools.partial(usual_call, copy.deepcopy(self._view(), memo))
+
+
+@dataclasses.dataclass
+class _Outline:
+    """What was found in a model. Finding it takes several times as long as making a view."""
+
     descendants: list[nn.Module]
     # These have an entry for the model, and then one for each descendant.
     names: list[Collection[str] | None]
+    counts: list[list[str]]
     links: list[dict[str, object]]
     watch: Watch
+    members: int | None = None  # It is set once `member_view` has checked the model.
 
 
 # An outline that is kept here must not lead back to its model, or that would never be freed.
@@ -97,32 +127,70 @@ _OUTLINES: weakref.WeakKeyDictionary[nn.Module, _Outline] = weakref.WeakKeyDicti
 
 
 def _outline_of(model: nn.Module) -> _Outline:
-    by_path = outer_modules(model)
-    modules, count = list(by_path.values()), count_for_rebuilding(model, "member_view")
-    check_not_sharded(model)
+    if (outline := _OUTLINES.get(model)) is not None and not outline.watch.has_changed():
+        return outline
+    by_path = {path: m for path, m in outer_modules(model).items() if not is_scripted(m)}
+    modules = list(by_path.values())
     names = [names_with_members(*named) for named in by_path.items()]
     ids = set(map(id, modules))
-    links = [links_of(module, ids) for module in modules]
+    links = [{} if is_compiled_wrapper(module) else links_of(module, ids) for module in modules]
     held = state_in([value for module in modules for _, value in objects_of(module)], ids)
     own = [table for module in modules for table in (*tables(module), *tables_of_calls(module))]
-    outline = _Outline(count, modules[1:], names, links, Watch(own + containers_among(held)))
+    watch = Watch(own + containers_among(held))
+    outline = _Outline(modules[1:], names, list(map(counts_of, modules)), links, watch)
     _OUTLINES.pop(model, None)
     if not any(part is model for part in inside(own, {id(model)})):
         _OUTLINES[model] = outline
     return outline
 
 
-def _show_only(replica: nn.Module, names: Collection[str], pick: Pick) -> None:
-    parameters, buffers, state = tables(replica)
+def _replicas(
+    model: nn.Module, outline: _Outline, pick: Pick, stand_in: StandIn | None
+) -> dict[int, Any]:
+    modules: list[nn.Module] = [model, *outline.descendants]
+    replicas = replicas_of(modules)
+    entries = zip(modules, outline.names, outline.counts, outline.links, strict=True)
+    for module, names, counts, links in entries:
+        replica = replicas[id(module)]
+        if isinstance(module, Ensemble):
+            vars(replica).update(vars(module._view(pick.members)))
+            continue
+        if names is None and stand_in is None:
+            replace_tensor_tables(replica, *tables(module)[:2])
+        else:
+            _show_only(module, replica, names or (), pick, stand_in)
+        for name in counts:
+            vars(replica)[name] = len(pick.members)
+        if links:
+            copies = copied_lists(links, replicas)
+            if copies is None:
+                kept = {id(t): t for t in (*model.parameters(), *model.buffers())}
+                copies = copy_of_part(links, kept | replicas, replicas)
+            vars(replica).update(copies)
+    return replicas
+
+
+def _show_only(
+    module: nn.Module, replica: Any, names: Collection[str], pick: Pick, stand_in: StandIn | None
+) -> None:
+    parameters, buffers, state = tables(module)
+    if "r_group" in state:  # DataParallel and the first FSDP make attributes of parameters.
+        for name in ("r_group", "s_group", "bias"):
+            vars(replica)[name] = None if state.get(name) is None else pick.rows(state[name])
+    if isinstance(parameters, _Picked):  # A view of a view has the whole tensors under their keys.
+        pick = Pick([parameters.pick.members[member] for member in pick.members])
+    own: Any = stand_in and (lambda tensor, key: stand_in(module, tensor, key.startswith(WHOLE)))
+    shown = _Picked.of(parameters, () if IS_A_VIEW in state else names, pick, own)
     has_buffers = not buffers.keys().isdisjoint(names)
-    buffers = _PickedBuffers.of(buffers, names, pick) if has_buffers else buffers
-    replace_tensor_tables(replica, _Picked.of(parameters, names, pick), buffers)
-    state[IS_A_VIEW] = True
-    add_state_hooks(
-        replica, functools.partial(_save_keys, names), functools.partial(_load_keys, names)
-    )
+    if has_buffers:
+        buffers = _PickedBuffers.of(buffers, () if IS_A_VIEW in state else names, pick)
+    replace_tensor_tables(replica, shown, buffers)
+    if IS_A_VIEW not in state:
+        vars(replica)[IS_A_VIEW] = True
+        hooks = functools.partial(_save_keys, names), functools.partial(_load_keys, names)
+        add_state_hooks(replica, *hooks)
     if has_buffers and not pick.is_adjacent:
-        state["forward"] = functools.partial(_forward_on_copied_buffers, replica)
+        vars(replica)["forward"] = functools.partial(_forward_on_copied_buffers, replica)
 
 
 class _Picked(dict[str, Any]):
@@ -132,26 +200,41 @@ class _Picked(dict[str, Any]):
     """
 
     pick: Pick
+    _source: dict[str, Any]
+    _stand_in: Callable[[Tensor, str], Tensor] | None
 
     @classmethod
-    def of(cls, tensors: dict[str, Any], names: Collection[str], pick: Pick) -> "_Picked":
+    def of(
+        cls,
+        tensors: dict[str, Any],
+        names: Collection[str],
+        pick: Pick,
+        stand_in: Callable[[Tensor, str], Tensor] | None = None,
+    ) -> "_Picked":
         table = cls({WHOLE * (name in names) + name: t for name, t in tensors.items()})
-        table.pick = pick
+        table.pick, table._source, table._stand_in = pick, tensors, stand_in
+        if stand_in is not None:
+            table.update({key: stand_in(t, key) for key, t in table.items() if t is not None})
         return table
 
     def __contains__(self, name: Any) -> bool:
         return super().__contains__(name) or super().__contains__(WHOLE + name)
 
     def __getitem__(self, name: str) -> Any:
-        if super().__contains__(name):
-            return super().__getitem__(name)
-        return self.rows(WHOLE + name)
+        if not super().__contains__(name):
+            return self.rows(WHOLE + name)
+        tensor = super().__getitem__(name)
+        if type(tensor) is nn.Parameter or not is_sharded(tensor):
+            return tensor
+        # FSDP2 puts the gathered parameter into the model's own table, just before it is used.
+        tensor = self._source[name if name in self._source else name.removeprefix(WHOLE)]
+        return tensor if self._stand_in is None else self._stand_in(tensor, name)
 
     def rows(self, key: str) -> Tensor:
         return self.pick.rows(self[key])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Picked":
-        return self.of(copy.deepcopy({**self}, memo), (), self.pick)
+        return self.of(copy.deepcopy(dict(self.items()), memo), (), self.pick)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RuntimeError(

@@ -80,7 +80,8 @@ def explain(model: object, /, *args: Any, **kwargs: Any) -> Report:
         undo.enter_context(same_random_numbers([*root.parameters(), *root.buffers()]))
         # A lazy module gets its tensors in its first call, and must keep them.
         if not any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
-            undo.callback(Snapshot(root).restore)
+            # A scripted module keeps its buffers where only torch finds them.
+            undo.callback(Snapshot([root, *root.buffers()]).restore)
         if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and it is slow to load.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.callback(setattr, journal, "notes", journal.notes)

@@ -39,10 +39,7 @@ class Observer(Protocol):
     """Stands between a model and its rank-1 layers while `BatchEnsemble` checks the model."""
 
     def call(self, layer: "RankOneLayer", forward: Forward, x: Tensor, member: Member) -> Tensor:
-        """The result of `forward(layer, x, member=member)`, as the model is to see it."""
-
-    def weight(self, layer: "RankOneLayer") -> Tensor:
-        """The layer's shared weight, as the model is to see it. No layer reads it so."""
+        """The result of `forward(layer, x, member=member)`."""
 
 
 class _Observed(threading.local):
@@ -138,7 +135,7 @@ class RankOneLayer(NeverBypassed, HasMembers):
     @property
     def weight(self) -> Tensor:
         """The weight that the members share. It lives in the child."""
-        return self.child.weight if observed.by is None else observed.by.weight(self)
+        return self.child.weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":  # nn.Module would register a second parameter

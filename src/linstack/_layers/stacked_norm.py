@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.types import Device
 
-from .._arguments.checks import check_count, check_routed_rows, check_stacked_features
+from .._arguments.checks import OperandError, check_count, check_routed_rows, check_stacked_features
 from .._arguments.indices import IndexLike, positions
 from .._core import chains
 from .._op.chain import norm_layer
@@ -125,6 +125,8 @@ class StackedBatchNorm1d(_StackedNorm, nn.BatchNorm1d):
     running_mean: Any
     running_var: Any
     num_batches_tracked: Any
+    # `stack` sets this. Where torch's layer takes (N, C, L), this one then takes (N, C, S, L).
+    _has_channels_second = False
 
     def __init__(
         self,
@@ -168,6 +170,13 @@ class StackedBatchNorm1d(_StackedNorm, nn.BatchNorm1d):
         super().reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
+        if not self._has_channels_second or input.dim() == 3:
+            return self._normalised(input)
+        if input.dim() != 4:
+            raise OperandError(f"expected (N, S, C) or (N, C, S, L), got {tuple(input.shape)}")
+        return self._normalised(input.transpose(1, 3)).transpose(1, 3)
+
+    def _normalised(self, input: Tensor) -> Tensor:
         x = self._for_every_stack(input, self.num_features)
         rows = x.reshape(-1, self.n_stacks * self.num_features)
         running = [self.running_mean, self.running_var]

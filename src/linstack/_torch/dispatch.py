@@ -2,12 +2,15 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import _C, Tensor
 
 _Base: Any = getattr(sys.modules.get("torch.utils._python_dispatch"), "TorchDispatchMode", object)
+# Dispatch modes have flags for the whole process.
+one_mode_at_a_time = threading.RLock()
 
 
 class DispatchMode(_Base):  # type: ignore[misc]
@@ -43,11 +46,16 @@ def is_higher_order(operator: Any) -> bool:
     return not hasattr(operator, "_schema")
 
 
+def arguments_by_name(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    return dict(zip(_arguments_of(operator)[0], args, strict=False)) | {**kwargs}
+
+
 def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    names, written = _arguments_of(operator)
-    if not written:
+    if not (written := _arguments_of(operator)[1]):
         return []
-    given = dict(zip(names, args, strict=False)) | {**kwargs}
+    given = arguments_by_name(operator, args, kwargs)
     if given.get("training", given.get("train")) is False and "running_mean" in written:
         return []
     values = [given.get(name) for name in written]

@@ -17,7 +17,7 @@ from .patches import EXPECTED
 _GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}", True) for name in HOOK_TABLES]
 
 # The attributes that every module has.
-BOOKKEEPING = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
+BOOKKEEPING = frozenset({*vars(nn.Module()), "_call_impl", "_compiled_call_impl"})
 
 
 def attributes(module: nn.Module, *names: str) -> list[Any]:
@@ -114,7 +114,24 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """By TorchScript, `torch.compile` or its own `compile`."""
     has_own_call = module.__dict__.get("_compiled_call_impl") is not None
-    return has_own_call or "_c" in module.__dict__ or "_orig_mod" in module._modules
+    return has_own_call or is_scripted(module) or is_compiled_wrapper(module)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return "_c" in module.__dict__
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def set_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Make a call of this one module go to `call`, before any hook."""
+    module.__dict__["_call_impl"] = call
+
+
+def usual_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
 
 
 def hooks_by_table(module: nn.Module) -> list[tuple[str, Any]]:
@@ -151,10 +168,13 @@ def replicas_of(modules: Iterable[nn.Module]) -> dict[int, Any]:
     for key, module in found.items():
         state = replicas[key].__dict__
         state.update(module.__dict__)
-        state.pop("_compiled_call_impl", None)  # It would call the original.
+        for name in ("_call_impl", "_compiled_call_impl"):  # They would call the original.
+            state.pop(name, None)
         state["_parameters"], state["_buffers"] = {**state["_parameters"]}, {**state["_buffers"]}
         children = state["_modules"].items()
         state["_modules"] = {name: replicas.get(id(child), child) for name, child in children}
+        if "_orig_mod" in state["_modules"]:
+            state["forward"] = state["_modules"]["_orig_mod"]
     return replicas
 
 

@@ -56,6 +56,3 @@ NO_PLACEHOLDERS = _lack_of("placeholders")
 # `nn.TransformerEncoder` calls this before it leaves out the padded positions.
 check_padding = getattr(torch, "_nested_tensor_from_mask_left_aligned", None)
 weight_norm = getattr(torch, "_weight_norm", None)
-# `torch.distributions` draws with these two. We only compare with them, so None does no harm.
-sample_gamma = getattr(torch, "_standard_gamma", None)
-sample_dirichlet = getattr(torch, "_sample_dirichlet", None)

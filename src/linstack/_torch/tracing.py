@@ -1,7 +1,4 @@
-"""Runs a check on real tensors in spite of `torch.compile`, through private parts of Dynamo.
-
-tests/test_wrapper_check.py covers each.
-"""
+"""Runs a check on real tensors in spite of `torch.compile`, through private parts of Dynamo."""
 
 import contextlib
 import sys
@@ -12,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from . import operators
 from .notices import say_once
 
 _R = TypeVar("_R")
@@ -87,7 +85,7 @@ def _call_while_compiling(context: Any) -> None:
     if not hasattr(context, "_i_will_not_complain_if_bc_breaks_InstructionTranslator"):
         return say_once(
             f"in torch {torch.__version__}, linstack cannot look at a call while it is compiled. "
-            "A BatchEnsemble needs one call before compiling"
+            "A BatchEnsemble then runs member by member"
         )
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     frame = {"L": tracer.output.root_tx.f_locals, "G": tracer.output.root_tx.f_globals}
@@ -117,10 +115,19 @@ def _call_while_compiling(context: Any) -> None:
 
 
 def _made_up(fake: Any) -> Any:
-    """Ones are valid as indices, masks and lengths, and so are floats between 0 and 1."""
+    """Floats between 0 and 1 suit most models. No integers would be both valid and varied."""
     if not isinstance(fake, Tensor):
         return fake.node.hint if hasattr(fake, "node") else fake
-    values = torch.ones([*map(_made_up, fake.shape)], dtype=fake.dtype, device=fake.device)
-    if values.is_floating_point():
-        values.uniform_(0.1, 0.9, generator=torch.Generator(fake.device))
+    values = torch.empty([*map(_made_up, fake.shape)], dtype=fake.dtype, device=fake.device)
+    values.uniform_(0.1, 0.9, generator=torch.Generator(fake.device))
     return values.requires_grad_(fake.requires_grad)
+
+
+def _raise(tensor: Tensor, message: str) -> Tensor:
+    raise ValueError(message)
+
+
+# Dynamo would turn a `raise` in traced code into an error of its own, so an operator raises.
+refuse = operators.opaque(
+    "refuse", "(Tensor x, str message) -> Tensor", _raise, lambda x, message: torch.empty_like(x)
+)

@@ -21,7 +21,7 @@ from .outputs import looped
 from .request import Request, mapped_request
 from .running import Loop, Runner, note_loop
 from .stacking import Stacking, shared_by, stacked_model
-from .stored import join_members, members_of_old_pickle, split_into_members
+from .stored import join_members, members_of_old_pickle, rename_keys_of_a_stack, split_into_members
 
 
 def _unless_stacked(method: Callable[..., Any]) -> Any:
@@ -29,8 +29,8 @@ def _unless_stacked(method: Callable[..., Any]) -> Any:
     def checked(self: "Ensemble", *args: Any, **kwargs: Any) -> Any:
         if self._is_stacked:
             raise ValueError(
-                "the members of a stacked Ensemble are fixed: make a new one with select_members "
-                "or add_members, or leave out stacked=True"
+                "the members of a stacked Ensemble are fixed: make a new one, of unstack(ensemble) "
+                "and other models, or leave out stacked=True"
             )
         return method(self, *args, **kwargs)
 
@@ -198,6 +198,7 @@ class Ensemble(nn.ModuleList, HasMembers):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         members = self._members()
+        rename_keys_of_a_stack(state_dict, prefix, members)
         if self._stacking and self._is_stacked:
             join_members(state_dict, prefix, self.stacked, len(members))
             for key, _, _, own in self._stacking.tensors():
@@ -248,8 +249,7 @@ class Ensemble(nn.ModuleList, HasMembers):
             tensor.data.copy_(values)
         if missed:
             warnings.warn(
-                f"{', '.join([*missed][:3])} has no reset_parameters, so its values are not drawn "
-                "afresh, and a new member has those of member 0. Append models of your own making",
+                f"{', '.join([*missed][:3])} has no reset_parameters, so it keeps its values",
                 stacklevel=3,
             )
 

@@ -1,4 +1,4 @@
-"""Opens the other form's `state_dict`, and the pickles of formats 0.1 and 0.2."""
+"""Opens the `state_dict` of the other form or of a `stack`, and pickles of 0.1 and 0.2."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,6 +12,28 @@ from ..._torch.modules import children_table, tables
 from ..copies import copy_of_part
 from ..replicas import TRAINERS
 from .stacking import Place
+
+
+def rename_keys_of_a_stack(
+    state_dict: dict[str, Any], prefix: str, members: Sequence[nn.Module]
+) -> None:
+    """Give each member its row. A stack has a scalar as (S, 1), and a constant only once."""
+    own = members[0].state_dict() if members else {}
+    if not own or not all(prefix + name in state_dict for name in own):
+        return
+    if all(f"{prefix}0.{name}" in state_dict for name in own):
+        return
+    for name, tensor in own.items():
+        stored = state_dict.pop(prefix + name)
+        is_constant = (
+            stored.shape == tensor.shape and len(members) * tensor.numel() != stored.numel()
+        )
+        if not is_constant:
+            _check_count(prefix + name, len(stored), len(members))
+        for position in range(len(members)):
+            values = stored if is_constant else stored[position]
+            is_flat = values.dim() < 2 and values.numel() == tensor.numel()
+            state_dict[f"{prefix}{position}.{name}"] = values.view_as(tensor) if is_flat else values
 
 
 def split_into_members(

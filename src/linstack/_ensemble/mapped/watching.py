@@ -1,15 +1,14 @@
 """Runs the loop while it watches, and finds out whether calls like this may be vectorised."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from ..._core.journal import journal
+from ..._core.journal import unnoted
 from ..._torch.checkpoints import HeldBack
-from ..._torch.dispatch import any_dispatch_mode
+from ..._torch.dispatch import any_dispatch_mode, one_mode_at_a_time
 from ..generators import is_capturing
 from .checking import checked_trace
 from .effects import Effects, watch_on_arguments
@@ -18,9 +17,6 @@ from .recording import SEEDS, Backups, Recording
 from .refusal import NotVectorisable, OutOfMemory, errors_as_refusals
 from .shortcut import may_be_one_chain
 from .together import Call, Plan
-
-# Dispatch modes and warning filters have flags for the whole process.
-_one_at_a_time = threading.RLock()
 
 
 class Verdict(NamedTuple):
@@ -40,7 +36,7 @@ def can_watch() -> bool:
 def watched(call: Call, weighs_cost: bool) -> Verdict:
     if call.template.obstacle:
         return Verdict(None, looped(call.members(), call.request), call.template.obstacle)
-    with _one_at_a_time, _unnoted(), call.template.keeping_frozen_buffers(), HeldBack() as saved:
+    with one_mode_at_a_time, unnoted(), call.template.keeping_frozen_buffers(), HeldBack() as saved:
         verdict = _Watching(call, weighs_cost).verdict()
     if verdict.plan is None:  # A checkpoint must count what the loop saved only if that stands.
         saved.hand_over()
@@ -137,13 +133,3 @@ def _without_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
-
-
-@contextlib.contextmanager
-def _unnoted() -> Iterator[None]:
-    """`explain` is not to show the work of watching."""
-    notes, journal.notes = journal.notes, None
-    try:
-        yield
-    finally:
-        journal.notes = notes

@@ -1,0 +1,108 @@
+"""Remembers how each form of call is to run, so that only its first call is checked."""
+
+import torch
+from torch import Tensor, nn
+
+from ..._torch.calls import is_traced
+from ..._torch.names import NO_VMAP
+from ..._torch.tracing import eagerly
+from .. import shards
+from ..containers import tensors_in
+from ..foreign import check_declared
+from ..generators import is_capturing
+from ..references import Cache
+from .batch import Batch
+from .check import Check, Verdict
+from .trial import on_the_side
+
+_MOST_FORMS = 4096
+_UNCHECKED = "it cannot be checked while a tracer, a transform or a mode follows the call"
+
+
+class Verdicts(Cache):
+    """A copy or a pickle of the wrapper starts anew."""
+
+    def __init__(self) -> None:
+        self._by_form: dict[object, Verdict] = {}
+        self._last_of_kind: dict[object, Verdict] = {}
+        self._for_equal_rows: dict[object, Verdict] = {}
+        self._communicates = False
+
+    def of(self, model: nn.Module, members: int, batch: Batch, may_check: bool) -> Verdict:
+        if not may_check and (torch.compiler.is_exporting() or is_traced()):
+            return self.unchecked(model, members, batch)  # The graph may get other sizes.
+        kind = _kind(model, members, batch)
+        # Processes that communicate in a call must make equally many, whatever their batches.
+        form = kind, None if self._communicates else _sizes(batch)
+        if (verdict := self._by_form.get(form)) is not None:
+            return verdict
+        if members == 1 or not batch.rows or batch.tensors[0].is_meta:
+            return Verdict(None)
+        if NO_VMAP or not may_check or is_capturing():
+            return self.unchecked(model, members, batch)
+        if shards.swaps_its_memory(model):
+            return self._from_before_sharding(model, kind)
+        has_equal_rows = not self._communicates and batch.has_equal_rows(members)
+        if has_equal_rows and form in self._for_equal_rows:
+            return self._for_equal_rows[form]
+        verdict = self._last_of_kind[kind] = eagerly(lambda: self._checked(model, members, batch))
+        if len(self._by_form) + len(self._for_equal_rows) > _MOST_FORMS:
+            self._by_form, self._for_equal_rows = {}, {}
+        if self._communicates:
+            self._by_form[kind, None] = verdict
+        elif verdict.layouts or verdict.obstacle is None:  # A call that fails shows nothing.
+            (self._for_equal_rows if has_equal_rows else self._by_form)[form] = verdict
+        return verdict
+
+    def _checked(self, model: nn.Module, members: int, batch: Batch) -> Verdict:
+        with on_the_side(batch) as batch:
+            if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+                part = batch.resized(batch.rows)
+                model(*part.args, **part.kwargs)  # A trial would set up only a copy.
+            check = Check(model, members, batch)
+            verdict = check.verdict(batch)
+            self._communicates |= check.communicates
+            if batch.is_tiled or not check.communicates:
+                return verdict
+            # This verdict is to serve all sizes, both with and without a rest.
+            rows = max(batch.rows, members)
+            other = check.verdict(batch.resized(rows + (-rows % members or 1), verdict.is_thorough))
+        return verdict if verdict.obstacle else other
+
+    def unchecked(self, model: nn.Module, members: int, batch: Batch | None) -> Verdict:
+        if members == 1:
+            return Verdict(None)
+        known = None if batch is None else self._last_of_kind.get(_kind(model, members, batch))
+        if known is None:
+            check_declared(model, members, "BatchEnsemble")
+        return (known or Verdict(None))._replace(obstacle=NO_VMAP or _UNCHECKED)
+
+    def _from_before_sharding(self, model: nn.Module, kind: object) -> Verdict:
+        if (known := self._last_of_kind.get(kind)) is None or known.obstacle:
+            raise ValueError(
+                f"the members of {type(model).__name__} cannot run alone, because its sharding "
+                "exchanges the memory of their parameters: use fully_shard, or make each kind of "
+                "call once before you shard a model that keeps its members apart"
+            )
+        return known
+
+
+def _kind(model: nn.Module, members: int, batch: Batch) -> object:
+    """What may send a call another way through the model, apart from its sizes."""
+    with_the_batch = set(map(id, batch.tensors))
+
+    def kind(value: object) -> object:
+        if isinstance(value, Tensor):
+            return value.dim(), id(value) in with_the_batch
+        if isinstance(value, (bool, str)):
+            return value
+        kinds = {(tensor.dim(), id(tensor) in with_the_batch) for tensor in tensors_in(value)}
+        return frozenset(kinds) or type(value)
+
+    named = frozenset([(name, kind(value)) for name, value in batch.kwargs.items()])
+    return type(model), members, model.training, batch.is_tiled, named, *map(kind, batch.args)
+
+
+def _sizes(batch: Batch) -> object:
+    """Sequences of many lengths would mean many checks, so those count only as they double."""
+    return batch.rows, *[tensor.numel().bit_length() for tensor in batch.tensors]
