@@ -203,6 +203,19 @@ def test_a_view_follows_the_mode_the_moves_and_the_settings_of_its_model(kind, m
     assert (view.training, model.training) == (True, False)
 
 
+@made_of_layers
+def test_functional_call_on_a_view_holds_while_the_view_follows_its_model(kind, model):
+    view, x = member_view(model.train(), [2, 0]), X[:, None] if kind == "stacked" else X
+    other = copy.deepcopy(model.eval())
+    for parameter in other.parameters():
+        parameter.data.mul_(2)
+    tensors = dict((expected := member_view(other, [2, 0])).named_parameters())
+    assert_close(torch.func.functional_call(view, tensors, x), expected(x))
+    assert_close(_outputs(view, X), _outputs(model, X)[[2, 0]])
+    next(m for m in model.modules() if isinstance(m, nn.Sequential))[2] = nn.ReLU()
+    assert_close(_outputs(view, X), _outputs(model, X)[[2, 0]])
+
+
 class _Routing(nn.Module):
     """Whoever routes rows stacks the parts of a model, and calls them."""
 

@@ -452,6 +452,23 @@ def test_a_new_form_is_checked_again():
     assert _runs_in_turn(model.eval(), x)
 
 
+def test_a_new_layer_ends_what_was_learned():
+    model, x = _wrapped(lambda m, x: m.a(m.b(x))), torch.randn(8, 3)
+    model(x)
+    model.core_model.b = nn.Softmax(0)
+    assert_close(model(x), _definition(model, x))
+
+
+def test_a_model_that_runs_only_member_by_member():
+    def forward(m, x):
+        y = m.a(x) + torch.ones(6, 3)[: len(x)]
+        return y.T, y.sum()
+
+    model, x = _wrapped(forward, training=False), torch.randn(3, 3)
+    turned, sums = zip(*(member(x) for member in linstack.unstack(model)), strict=True)
+    assert_close(model(x), (torch.cat(turned, 1), sum(sums)))
+
+
 def _in_chunks(m, x):
     return torch.cat([m.a(chunk) for chunk in x.flatten(0, 1).split(64)])
 

@@ -8,17 +8,18 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._arguments.checks import check_module
 from .._arguments.indices import IndexLike
-from .._torch.batching import version
 from .._torch.calls import never_compiled
 from .._torch.modules import (
+    BOOKKEEPING,
     add_state_hooks,
+    children_table,
     is_compiled_wrapper,
     is_scripted,
     replace_tensor_tables,
@@ -33,10 +34,10 @@ from .copies import Model, copy_of_part
 from .foreign import count_for_rebuilding
 from .mapped.module import Ensemble
 from .members import some_members
-from .picks import Pick
+from .picks import Pick, Picked, PickedBuffers, forward_on_copied_buffers
 from .references import Cache, inside
 from .replicas import copied_lists, links_of, objects_of
-from .shards import check_not_sharded, is_sharded
+from .shards import check_not_sharded
 from .watch import Watch, containers_among, state_in
 
 # It takes a module, one of its parameters and whether that has members, and gives what to show.
@@ -73,7 +74,7 @@ def member_view(model: Model, member: IndexLike) -> Model:
         outline.members = count_for_rebuilding(model, "member_view")
     members = some_members("member", member, outline.members)
     view: Any = _replicas(model, outline, Pick(members), None)[id(model)]
-    set_call(view, _Following(view, model, members, outline.watch))
+    set_call(view, _Following(view, model, members, outline))
     return view
 
 
@@ -83,30 +84,48 @@ def modules_of_view(
     """Each module with its copy in a view that serves one call. The model comes first."""
     outline = _outline_of(model)
     replicas = _replicas(model, outline, Pick(members), stand_in)
-    return {module: replicas[id(module)] for module in (model, *outline.descendants)}
+    view = {module: replicas[id(module)] for module in (model, *outline.descendants)}
+    for module, replica in view.items():
+        # Shared tables show a buffer that the call assigns, and a parameter that FSDP2 gathers.
+        pairs = zip(tables(replica)[:2], tables(module), strict=False)
+        replace_tensor_tables(replica, *(a if isinstance(a, Picked) else b for a, b in pairs))
+    return view
 
 
 class _Following(Cache):
-    """Stands for a view's call, and first makes the view anew if its model has changed."""
+    """Stands for a view's call, and first brings in what has changed in its model."""
 
-    def __init__(self, view: nn.Module, model: nn.Module, members: list[int], watch: Watch) -> None:
-        self._model, self._members, self._watch = model, members, watch
+    def __init__(
+        self, view: nn.Module, model: nn.Module, members: list[int], outline: "_Outline"
+    ) -> None:
+        self._model, self._members, self._outline = model, members, outline
         self._view: Any = weakref.ref(view)
-        self._was_training = model.training
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         view = self._view()
-        if not torch.compiler.is_dynamo_compiling() and self._watch.has_changed():
-            fresh = member_view(self._model, self._members)
-            if self._model.training == self._was_training != view.training:
-                fresh.train(view.training)
-            self._watch, self._was_training = _outline_of(self._model).watch, self._model.training
-            vars(view).update(vars(fresh))
-            set_call(view, self)
+        if not torch.compiler.is_dynamo_compiling() and self._outline.watch.has_changed():
+            old, new = self._outline, _outline_of(self._model)
+            self._outline = new
+            if (old.children, old.names) == (new.children, new.names):
+                _copy_changes(view, old, new)
+            else:
+                vars(view).update(vars(member_view(self._model, self._members)))
+                set_call(view, self)
         return usual_call(view, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return functools.partial(usual_call, copy.deepcopy(self._view(), memo))
+
+
+def _copy_changes(view: nn.Module, old: "_Outline", new: "_Outline") -> None:
+    """The rest stays, such as a mode of the view's own or a tensor of `functional_call`."""
+    replicas = [replica for replica in outer_modules(view).values() if not is_scripted(replica)]
+    for at, replica in enumerate(replicas):
+        names, skipped = new.names[at] or (), {*BOOKKEEPING, *new.counts[at], *new.links[at]}
+        for table, before, now in zip(tables(replica), old.tables[at], new.tables[at], strict=True):
+            for key, value in now.items():
+                if before.get(key, ...) is not value and (key == "training" or key not in skipped):
+                    table[WHOLE * (key in names) + key] = value
 
 
 @dataclasses.dataclass
@@ -118,6 +137,8 @@ class _Outline:
     names: list[Collection[str] | None]
     counts: list[list[str]]
     links: list[dict[str, object]]
+    children: list[dict[str, nn.Module]]
+    tables: list[list[dict[str, Any]]]  # Copies of its parameters, buffers and attributes.
     watch: Watch
     members: int | None = None  # It is set once `member_view` has checked the model.
 
@@ -137,7 +158,11 @@ def _outline_of(model: nn.Module) -> _Outline:
     held = state_in([value for module in modules for _, value in objects_of(module)], ids)
     own = [table for module in modules for table in (*tables(module), *tables_of_calls(module))]
     watch = Watch(own + containers_among(held))
-    outline = _Outline(modules[1:], names, list(map(counts_of, modules)), links, watch)
+    children = [{**children_table(module)} for module in modules]
+    copies = [[{**table} for table in tables(module)] for module in modules]
+    outline = _Outline(
+        modules[1:], names, [*map(counts_of, modules)], links, children, copies, watch
+    )
     _OUTLINES.pop(model, None)
     if not any(part is model for part in inside(own, {id(model)})):
         _OUTLINES[model] = outline
@@ -155,9 +180,7 @@ def _replicas(
         if isinstance(module, Ensemble):
             vars(replica).update(vars(module._view(pick.members)))
             continue
-        if names is None and stand_in is None:
-            replace_tensor_tables(replica, *tables(module)[:2])
-        else:
+        if names is not None or stand_in is not None:
             _show_only(module, replica, names or (), pick, stand_in)
         for name in counts:
             vars(replica)[name] = len(pick.members)
@@ -177,90 +200,20 @@ def _show_only(
     if "r_group" in state:  # DataParallel and the first FSDP make attributes of parameters.
         for name in ("r_group", "s_group", "bias"):
             vars(replica)[name] = None if state.get(name) is None else pick.rows(state[name])
-    if isinstance(parameters, _Picked):  # A view of a view has the whole tensors under their keys.
+    if isinstance(parameters, Picked):  # A view of a view has the whole tensors under their keys.
         pick = Pick([parameters.pick.members[member] for member in pick.members])
-    own: Any = stand_in and (lambda tensor, key: stand_in(module, tensor, key.startswith(WHOLE)))
-    shown = _Picked.of(parameters, () if IS_A_VIEW in state else names, pick, own)
+    own = None if stand_in is None else functools.partial(stand_in, module)
+    shown = Picked.of(parameters, () if IS_A_VIEW in state else names, pick, own)
     has_buffers = not buffers.keys().isdisjoint(names)
     if has_buffers:
-        buffers = _PickedBuffers.of(buffers, () if IS_A_VIEW in state else names, pick)
+        buffers = PickedBuffers.of(buffers, () if IS_A_VIEW in state else names, pick)
     replace_tensor_tables(replica, shown, buffers)
     if IS_A_VIEW not in state:
         vars(replica)[IS_A_VIEW] = True
         hooks = functools.partial(_save_keys, names), functools.partial(_load_keys, names)
         add_state_hooks(replica, *hooks)
     if has_buffers and not pick.is_adjacent:
-        vars(replica)["forward"] = functools.partial(_forward_on_copied_buffers, replica)
-
-
-class _Picked(dict[str, Any]):
-    """A module's table of tensors, in which `weight` gives the picked rows of `whole_weight`.
-
-    It lists only the latter, so that what saves, moves or exchanges tensors finds the whole ones.
-    """
-
-    pick: Pick
-    _source: dict[str, Any]
-    _stand_in: Callable[[Tensor, str], Tensor] | None
-
-    @classmethod
-    def of(
-        cls,
-        tensors: dict[str, Any],
-        names: Collection[str],
-        pick: Pick,
-        stand_in: Callable[[Tensor, str], Tensor] | None = None,
-    ) -> "_Picked":
-        table = cls({WHOLE * (name in names) + name: t for name, t in tensors.items()})
-        table.pick, table._source, table._stand_in = pick, tensors, stand_in
-        if stand_in is not None:
-            table.update({key: stand_in(t, key) for key, t in table.items() if t is not None})
-        return table
-
-    def __contains__(self, name: Any) -> bool:
-        return super().__contains__(name) or super().__contains__(WHOLE + name)
-
-    def __getitem__(self, name: str) -> Any:
-        if not super().__contains__(name):
-            return self.rows(WHOLE + name)
-        tensor = super().__getitem__(name)
-        if type(tensor) is nn.Parameter or not is_sharded(tensor):
-            return tensor
-        # FSDP2 puts the gathered parameter into the model's own table, just before it is used.
-        tensor = self._source[name if name in self._source else name.removeprefix(WHOLE)]
-        return tensor if self._stand_in is None else self._stand_in(tensor, name)
-
-    def rows(self, key: str) -> Tensor:
-        return self.pick.rows(self[key])
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Picked":
-        return self.of(copy.deepcopy(dict(self.items()), memo), (), self.pick)
-
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise RuntimeError(
-            "a member_view cannot be pickled: save the model, or select_members of it"
-        )
-
-
-class _PickedBuffers(_Picked):
-    in_use: dict[str, Tensor] | None = None
-
-    def rows(self, key: str) -> Tensor:
-        return self.pick.buffer_rows(self[key]) if self.in_use is None else self.in_use[key]
-
-
-def _forward_on_copied_buffers(replica: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Rows that are not adjacent are copies, from which running statistics must be put back."""
-    buffers: Any = tables(replica)[1]
-    buffers.in_use = {key: buffers.rows(key) for key in buffers if key.startswith(WHOLE)}
-    try:
-        return type(replica).forward(replica, *args, **kwargs)
-    finally:
-        for key, rows in buffers.in_use.items():
-            # Batch norm writes without counting a version, and compiled code cannot read one.
-            if replica.training or torch.compiler.is_dynamo_compiling() or version(rows):
-                buffers.pick.write_back(buffers[key], rows)
-        buffers.in_use = None
+        vars(replica)["forward"] = functools.partial(forward_on_copied_buffers, replica)
 
 
 def _stored_key(prefix: str, name: str) -> str:

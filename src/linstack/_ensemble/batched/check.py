@@ -62,7 +62,7 @@ class Check:
         check_declared(self._model, members, "BatchEnsemble")
         if together is None or any(each.dim is None for each in comparison.layouts.values()):
             rows = batch.shares(members)[0].repeat(2)
-            comparison.find_sums(self._trials.run([0], batch, rows, is_thorough))
+            comparison.learn_from_doubling(self._trials.run([0], batch, rows, is_thorough))
         obstacle = failure if together is None else "it does not keep each member's rows in a block"
         return Verdict(obstacle, comparison.layouts, is_thorough)
 
@@ -124,15 +124,15 @@ class _Comparison:
                 self._agrees &= not is_comparable or self._has_their_rows(whole, parts, 0)
         return self._agrees
 
-    def find_sums(self, doubled: Seen) -> None:
-        """`doubled` is member 0 on each of its rows twice."""
+    def learn_from_doubling(self, doubled: Seen) -> None:
+        """`doubled` is member 0 on each of its rows twice, which doubles a sum but no mean."""
 
         def compare(path: Path, values: Sequence[Any]) -> Any:
-            layout, tensors = self.layouts.get(path, Layout(None)), _as_tensors(values)
-            if tensors and layout.dim is None and tensors[0].shape == tensors[1].shape:
+            tensors, known = _as_tensors(values), self.layouts.get(path, Layout(None))
+            if tensors and known.dim is None:
                 twice, once = tensors
                 is_a_sum = self._is_close(twice, 2 * once) and not self._is_close(twice, once)
-                self.layouts[path] = Layout(None, is_a_sum=is_a_sum)
+                self.layouts[path] = Layout(_dim_that_differs(twice, once), once.dim(), is_a_sum)
             return values[0]
 
         map_together(compare, [doubled.result, self._alone[0].result])
@@ -141,9 +141,7 @@ class _Comparison:
         whole, *parts = _as_tensors(values) or values
         if isinstance(whole, Tensor) and all(isinstance(part, Tensor) for part in parts):
             parts = [part[None] if part.dim() == whole.dim() - 1 else part for part in parts]
-            sizes = enumerate(zip(whole.shape, parts[0].shape, strict=False))
-            dim = next((dim for dim, (size, own) in sizes if size != own), None)
-            if dim is None:
+            if (dim := _dim_that_differs(whole, parts[0])) is None:
                 self.layouts[path] = self._pooled(whole, parts)
             else:
                 self.layouts[path] = Layout(dim, whole.dim())
@@ -199,6 +197,11 @@ class _Comparison:
         # The largest values may be a mask such as -1e9, beside which every change would look small.
         scale = min(sizes.max().item(), 100 * sizes.quantile(0.1).item()) if len(sizes) else 0
         return torch.allclose(found, expected, tolerance, tolerance * scale, equal_nan=True)
+
+
+def _dim_that_differs(a: Tensor, b: Tensor) -> int | None:
+    sizes = enumerate(zip(a.shape, b.shape, strict=False))
+    return next((dim for dim, (size, other) in sizes if size != other), None)
 
 
 def _as_tensors(values: Sequence[Any]) -> list[Tensor] | None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch.calls import is_traced
+from ..._torch.modules import children_table, is_scripted
 from ..._torch.names import NO_VMAP
 from ..._torch.tracing import eagerly
 from .. import shards
@@ -11,6 +12,7 @@ from ..containers import tensors_in
 from ..foreign import check_declared
 from ..generators import is_capturing
 from ..references import Cache
+from ..watch import Watch
 from .batch import Batch
 from .check import Check, Verdict
 from .trial import on_the_side
@@ -27,10 +29,13 @@ class Verdicts(Cache):
         self._last_of_kind: dict[object, Verdict] = {}
         self._for_equal_rows: dict[object, Verdict] = {}
         self._communicates = False
+        self._layers: Watch | None = None
 
     def of(self, model: nn.Module, members: int, batch: Batch, may_check: bool) -> Verdict:
         if not may_check and (torch.compiler.is_exporting() or is_traced()):
             return self.unchecked(model, members, batch)  # The graph may get other sizes.
+        if self._layers is not None and self._layers.has_changed():
+            self._forget()
         kind = _kind(model, members, batch)
         # Processes that communicate in a call must make equally many, whatever their batches.
         form = kind, None if self._communicates else _sizes(batch)
@@ -47,12 +52,17 @@ class Verdicts(Cache):
             return self._for_equal_rows[form]
         verdict = self._last_of_kind[kind] = eagerly(lambda: self._checked(model, members, batch))
         if len(self._by_form) + len(self._for_equal_rows) > _MOST_FORMS:
-            self._by_form, self._for_equal_rows = {}, {}
+            self._forget()
+        if self._layers is None:
+            self._layers = Watch(children_table(m) for m in model.modules() if not is_scripted(m))
         if self._communicates:
             self._by_form[kind, None] = verdict
         elif verdict.layouts or verdict.obstacle is None:  # A call that fails shows nothing.
             (self._for_equal_rows if has_equal_rows else self._by_form)[form] = verdict
         return verdict
+
+    def _forget(self) -> None:
+        self._by_form, self._for_equal_rows, self._layers = {}, {}, None
 
     def _checked(self, model: nn.Module, members: int, batch: Batch) -> Verdict:
         with on_the_side(batch) as batch:
