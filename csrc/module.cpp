@@ -118,16 +118,16 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
-PyMethodDef methods[] = {method<attach_torch, 3>("attach_torch"),
-                         method<call_forward, 4>("forward"),
-                         method<call_backward, 6>("backward"),
-                         method<call_chain_forward, 7>("chain_forward"),
-                         method<call_chain_backward, 9>("chain_backward"),
-                         {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
-                         {"still_holds",
-                          reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(still_holds)),
-                          METH_FASTCALL, nullptr},
-                         {}};
+PyMethodDef methods[] = {
+    method<attach_torch, 3>("attach_torch"),
+    method<call_forward, 4>("forward"),
+    method<call_backward, 6>("backward"),
+    method<call_chain_forward, 7>("chain_forward"),
+    method<call_chain_backward, 9>("chain_backward"),
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"still_holds", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(still_holds)),
+     METH_FASTCALL, nullptr},
+    {}};
 
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};

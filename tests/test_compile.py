@@ -43,6 +43,8 @@ def test_the_same_kernels_give_the_same_results(form, dynamic, kernel_calls):
     compiled = traced(form, dynamic=dynamic)
     for rows in (7, 12, 2, 1, 0) if dynamic and form.name != "batch norm" else (7,):
         inputs = form.inputs(rows)
+        form(*inputs)  # The first call of a wrapper makes trials.
+        kernel_calls.clear()
         eager, eager_calls = form.results(form, inputs), _names(kernel_calls)
         ours, our_calls = form.results(compiled, inputs), _names(kernel_calls)
         close(ours, eager)
@@ -63,6 +65,8 @@ def test_inductor_with_one_graph_for_every_batch(device, kernel_calls):
     for rows, stance in ((7, "default"), (15, "fail_on_recompile"), (2, "fail_on_recompile")):
         inputs = [form.inputs(rows) for form in forms]
         wanted, found = [*(x for x, _ in inputs), *forms.parameters()], []
+        outputs(inputs)  # The first call of a wrapper makes trials.
+        kernel_calls.clear()
         with torch.compiler.set_stance(stance):
             for run in (compiled, outputs):
                 ys = run(inputs)
@@ -127,10 +131,6 @@ def test_opcheck():
         form = Form(name)
         with linstack.use_backend(backend):
             traced(form, backend=lambda graph, _: Recording(graph).run)(*form.inputs())
-    weight = torch.randn(2, 3, requires_grad=True)
-    entries.append(
-        (torch.ops.linstack.member_linear.default, ("cpu", torch.randn(4, 3), weight, None))
-    )
     for operator, args in entries:
         with recorder:
             if (y := operator(*args)).requires_grad:
@@ -141,7 +141,7 @@ def test_opcheck():
     checked = {operator.name() for operator, _ in entries + recorder.calls}
     # `refuse` always raises, so it has no result to check.
     assert checked == {f"linstack::{name}" for name in torch.ops.linstack if name != "refuse"}
-    assert len(checked) == 8
+    assert len(checked) == 7
 
 
 def _leaf(value):

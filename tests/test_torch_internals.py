@@ -187,7 +187,8 @@ def test_a_missing_name_costs_only_its_feature(names, change, works, reason):
     script = _ON_AN_UNKNOWN_TORCH.format(names=names, change=change)
     found, *said = run_python("-c", script).splitlines()
     assert found == works
-    assert [f"torch {torch.__version__} {reason}" in text for text in said] == [True] * bool(reason)
+    assert bool(said) == bool(reason)
+    assert all(f"torch {torch.__version__} {reason}" in text for text in said)
 
 
 def test_the_stand_ins_agree_with_torchs_private_functions():

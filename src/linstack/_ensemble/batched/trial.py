@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..._core.journal import unnoted
 from ..._layers.rank_one import Forward, Member, RankOneLayer, observed, observed_by
@@ -28,6 +27,7 @@ from .draws import without_chance
 
 _FAINT = 0.01  # A parameter that is smaller throughout may hide what comes before it.
 _SAMPLE = 64
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 @dataclasses.dataclass
@@ -142,7 +142,7 @@ class _Watching(DispatchMode):
                 self._layers_of_children[module.child] = module
             elif isinstance(module, nn.Dropout):
                 replica.training = False
-            elif isinstance(module, _BatchNorm) and module.training:
+            elif isinstance(module, _BATCH_NORMS) and module.training:
                 vars(replica)["forward"] = torch.asinh  # The members are meant to share statistics.
             elif getattr(module, "batch_first", True) is False:
                 vars(replica)["forward"] = functools.partial(self._note, module, replica.forward)
