@@ -558,6 +558,19 @@ def test_what_cannot_be_combined_raises():
     for name, message in (("classes", "mean of a torch.int64"), ("a distribution", "a Normal")):
         with pytest.raises(ValueError, match=message):
             _wrapped(SOUND[name], training=False, combine="mean")(torch.randn(5, 3))
+    with pytest.raises(ValueError, match="cannot combine a list"):
+        _wrapped(lambda m, x: list(m.a(x)), training=False, combine="mean")(torch.randn(5, 3))
+
+
+def test_a_first_tensor_that_may_not_be_the_batch_is_not_shared_out():
+    class Curve(nn.Sequential):
+        def forward(self, times, x):
+            return self[0](x) * times
+
+    core, inputs = linstack.convert(Curve(nn.Linear(3, 1)), 4), (torch.rand(12), torch.rand(8, 3))
+    with pytest.raises(ValueError, match=r"the 12 rows of the first.*untiled"):
+        BatchEnsemble(core, 4)(*inputs)
+    assert_close(BatchEnsemble(core, 4, untiled="times")(*inputs), core(*inputs))
 
 
 def _traced(model, x):

@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     kwargs: Kwargs
     tensors: list[Tensor]  # Those that have the batch along dim 0.
     is_tiled: bool
+    is_certain: bool = True  # False if a tensor with other rows might be the batch instead.
 
     @property
     def rows(self) -> int:
@@ -66,7 +67,7 @@ class Batch(NamedTuple):
             return map_together(of_attribute, [leaf]) if is_object(leaf) else leaf
 
         args, kwargs = map_leaves(of_leaf, (self.args, self.kwargs), is_for_each_row)
-        return Batch(args, kwargs, [taken for _, taken in done], self.is_tiled)
+        return Batch(args, kwargs, [taken for _, taken in done], self.is_tiled, self.is_certain)
 
     def objects(self) -> list[Any]:
         """The arguments in which a model may leave something for its caller."""
@@ -75,7 +76,8 @@ class Batch(NamedTuple):
     def has_equal_rows(self, members: int) -> bool:
         """Such a batch, as a warm-up may use, cannot show that a model moves its rows."""
         rows = self.rows // members if self.is_tiled else self.rows
-        return rows > 1 and all(torch.equal(t[1:rows], t[: rows - 1]) for t in self.tensors)
+        dense = [tensor for tensor in self.tensors if tensor.layout is torch.strided]
+        return rows > 1 and all(torch.equal(t[1:rows], t[: rows - 1]) for t in dense)
 
 
 def entries_of(rows: Tensor, size: int, batch: int) -> Tensor:
@@ -100,13 +102,16 @@ def shared_out(args: Args, kwargs: Kwargs, names: Sequence[str], untiled: Collec
             "expected a dense tensor whose rows the members can share out, got "
             f"{[type(value).__name__ for value in values]}: pad or pack inside the model"
         )
-    return Batch(args, kwargs, _with_most_rows(found), False)
+    tensors, is_certain = _of_the_batch(found)
+    return Batch(args, kwargs, tensors, False, is_certain)
 
 
 @untraced
-def _with_most_rows(tensors: list[Tensor]) -> list[Tensor]:
-    rows = next((t.shape[0] for t in tensors if t.shape[0] != 1), 1)  # One row broadcasts.
-    return [tensor for tensor in tensors if tensor.shape[0] == rows]
+def _of_the_batch(tensors: list[Tensor]) -> tuple[list[Tensor], bool]:
+    """Those with as many rows as the first, and whether that is all. A single row broadcasts."""
+    several = [tensor for tensor in tensors if tensor.shape[0] != 1] or tensors
+    found = [tensor for tensor in several if tensor.shape[0] == several[0].shape[0]]
+    return found, len(found) == len(several)
 
 
 def tiled(

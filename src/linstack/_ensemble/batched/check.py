@@ -60,6 +60,11 @@ class Check:
         if together and comparison.agrees_with(together) and not together.selects_rows:
             return Verdict(None, comparison.layouts, is_thorough)
         check_declared(self._model, members, "BatchEnsemble")
+        if not (batch.is_certain or is_thorough):
+            raise ValueError(
+                f"the members must run one by one, and not all the tensors have the {batch.rows} "
+                "rows of the first: name those that have no batch dimension in `untiled`"
+            )
         if together is None or any(each.dim is None for each in comparison.layouts.values()):
             rows = batch.shares(members)[0].repeat(2)
             comparison.learn_from_doubling(self._trials.run([0], batch, rows, is_thorough))
@@ -186,8 +191,8 @@ class _Comparison:
     def _is_close(self, found: Tensor, expected: Tensor) -> bool:
         if found.shape != expected.shape or found.dtype != expected.dtype:
             return False
-        if not is_inexact(expected):
-            return torch.equal(found, expected)
+        if (is_equal := torch.equal(found, expected)) or not is_inexact(expected):
+            return is_equal
         if expected.numel() > 1 and expected.isnan().all():
             return False  # That would hide any difference.
         # A GPU may round a convolution's operands to TF32.

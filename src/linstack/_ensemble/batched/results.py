@@ -132,8 +132,8 @@ def combined(output: Any, how: Combine, members: int, rows: int, layouts: Layout
 
     def combine(path: Path, values: Sequence[Any]) -> Any:
         value, layout = values[0], (layouts or {}).get((0, *path))
-        if isinstance(value, Distribution):
-            raise ValueError(f"cannot combine a {type(value).__name__}: return its parameters")
+        if isinstance(value, Distribution) or (layout and isinstance(value, (list, tuple))):
+            raise ValueError(f"cannot combine a {type(value).__name__} of rows: return tensors")
         if not isinstance(value, Tensor):
             return value
         dim, _, is_a_sum = layout or _guessed(value, rows)
@@ -146,4 +146,5 @@ def combined(output: Any, how: Combine, members: int, rows: int, layouts: Layout
             raise ValueError(f'cannot take the mean of a {value.dtype} result: use combine="stack"')
         return by_member.mean(dim)
 
-    return map_together(combine, [output], is_leaf=is_object)
+    leaves = [path[1:] for path in layouts or () if path[0] == 0]
+    return map_together(combine, [output], leaves, is_object)
