@@ -398,7 +398,9 @@ ZOO = {
     "own gradient": _made(_differentiates, "requires_grad_"),
     "transform": _made(lambda m, x: torch.vmap(m.a)(x), "torch.func"),
     "function": _made(lambda m, x: _Reverse.apply(m.a(x)), "vmap cannot run"),
-    "checkpoint": _made(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "checkpointing"),
+    "checkpoint": _made(
+        lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "(checkpointing|_Noop)"
+    ),
     "reentrant": _made(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "vmap cannot"),
     "written input": _made(lambda m, x: m.a(x.detach().mul_(2).clone()), "changes an argument"),
     "written view": _of(

@@ -668,7 +668,8 @@ def test_under_the_compiler(name, training):
     x = torch.randn(8, 5, 3, requires_grad=True)
     model = _wrapped(_siamese, training=training)
     inputs = x.sin() if "computed" in name else x
-    assert_close(COMPILERS[name](model)(x), _definition(model, inputs))
+    if "checkpoint" not in name or torch.__version__ >= "2.12":  # 2.11 refuses `functional_call`.
+        assert_close(COMPILERS[name](model)(x), _definition(model, inputs))
 
     model = _wrapped(SOUND["plain" if "checkpoint" in name else "batch norm"], training=training)
     twin, compiled = copy.deepcopy(model), COMPILERS[name](model)

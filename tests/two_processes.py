@@ -187,7 +187,8 @@ def train_ensemble(model, rows=slice(None)):
 def any_models(kind):
     torch.manual_seed(0)
     build, stacked = kind
-    return linstack.Ensemble([build() for _ in range(3)], stacked=stacked)
+    ensemble = linstack.Ensemble([build() for _ in range(3)], stacked=stacked)
+    return ensemble if torch.__version__ >= "2.13" else nn.Sequential(ensemble)
 
 
 def _with_a_norm():

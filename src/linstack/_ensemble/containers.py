@@ -53,7 +53,7 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
 
 def is_container(value: object) -> bool:
     """Whether `map_leaves` sees into it."""
-    if isinstance(value, (Tensor, type)):
+    if value is None or isinstance(value, (Tensor, type, int, float, str)):
         return False
     is_usual = isinstance(value, (list, tuple, MutableMapping))
     return is_usual or dataclasses.is_dataclass(value) or pytrees.is_registered(value)

@@ -38,7 +38,7 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     # `is_compiling()` would be true in every thread while one thread compiles.
     if is_dynamo_compiling():
         are_ordinary = all(t is None or type(t) in _ORDINARY_TYPES for t in tensors)
-        return "compiled" if are_ordinary and not _is_exported() else "plain"
+        return "compiled" if are_ordinary and not is_exported() else "plain"
     if is_traced() or (_C._len_torch_dispatch_stack() and any_mode_but_ours()):
         return "plain"
     for tensor in tensors:
@@ -67,10 +67,10 @@ def is_transformed() -> bool:
     """Whether a tracer, an exporter or a transform follows the operations. Modes do not count."""
     if NO_KERNELS or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
-    return bool(is_traced()) or _is_exported()
+    return bool(is_traced()) or is_exported()
 
 
-def _is_exported() -> bool:
+def is_exported() -> bool:
     # In torch 2.11, Dynamo takes `is_exporting()` for true in every compilation.
     return is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 

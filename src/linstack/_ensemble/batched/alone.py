@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch.calls import is_traced
+from ..._torch.calls import is_exported, is_traced
 from ..._torch.modules import BOOKKEEPING
 from ..axis import counts_of, names_with_members, outer_modules
 from ..views import modules_of_view
@@ -56,7 +56,7 @@ def run_in_turn(
         _assign(list(view), {k: v for k, v in assigned.items() if not isinstance(v, Tensor)})
         results.append(result_of(output, part, assigned))
     output, (tensors, states) = joined(results, shares, batch.is_tiled, layouts)
-    if not (torch.compiler.is_exporting() or is_traced()):
+    if not (is_exported() or is_traced()):
         _assign(list(view), tensors)
     for each, state in zip(batch.objects(), states, strict=True):
         vars(each).update(state)

@@ -1,9 +1,8 @@
 """Remembers how each form of call is to run, so that only its first call is checked."""
 
-import torch
 from torch import Tensor, nn
 
-from ..._torch.calls import is_traced
+from ..._torch.calls import is_exported, is_traced
 from ..._torch.modules import children_table, is_scripted
 from ..._torch.names import NO_VMAP
 from ..._torch.tracing import eagerly
@@ -32,7 +31,7 @@ class Verdicts(Cache):
         self._layers: Watch | None = None
 
     def of(self, model: nn.Module, members: int, batch: Batch, may_check: bool) -> Verdict:
-        if not may_check and (torch.compiler.is_exporting() or is_traced()):
+        if not may_check and (is_exported() or is_traced()):
             return self.unchecked(model, members, batch)  # The graph may get other sizes.
         if self._layers is not None and self._layers.has_changed():
             self._forget()

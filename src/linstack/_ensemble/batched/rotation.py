@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import checkpoints
+from ..._torch.calls import is_exported
 from ..._torch.names import NO_VMAP
 from ..containers import tensors_in
 from ..references import Cache
@@ -20,7 +21,7 @@ class Rotation(Cache):
         first = self._next
         if not (is_compiled or NO_VMAP) and (self._is_held or checkpoints.is_in_backward()):
             first = self._first
-        if not torch.compiler.is_exporting():
+        if not is_exported():
             self._first, self._next = first, (first + rows) % members
         return (first + torch.arange(rows, device="cpu")) % members
 
