@@ -35,7 +35,7 @@ def as_returned(output: object) -> object:
 
 def _stacks_itself(value: object) -> bool:
     """A TensorDict does, and so keeps its batch size."""
-    return hasattr(type(value), "__torch_function__")
+    return value is not None and hasattr(type(value), "__torch_function__")
 
 
 def stacked_outputs(outputs: Sequence[Any]) -> Any:
