@@ -439,7 +439,8 @@ ZOO = {
     "shared count": Case(_with_one_count, told="shared by them"),
     "closure": _of(_counts_in_a_closure, told="its own attributes"),
     "torch's generator": _made(_draws_from_a_generator, "another generator"),
-    "own bound": _made(lambda m, x: (x * 1).clamp(x - 1, m.b.bias), "vmap cannot run"),
+    # Newer versions of torch have mended this rule.
+    "own bound": _made(lambda m, x: (x * 1).clamp(x - 1, m.b.bias), "vmap cannot|vectorised"),
     "filled scalar": _made(_fills_a_scalar, "vmap"),
     "bags": _of(lambda: nn.EmbeddingBag(9, 4), _tokens, told="vmap"),
     "hook": _of(_hooked, told="a hook"),
