@@ -459,6 +459,25 @@ def test_a_new_layer_ends_what_was_learned():
     assert_close(model(x), _definition(model, x))
 
 
+def test_a_new_setting_is_checked_but_a_schedule_or_a_counter_is_not_for_long():
+    passes = itertools.count()
+
+    def forward(m, x):
+        next(passes)
+        m.calls += 1
+        return m.a(x) + m.share * m.b(x).mean(0)
+
+    model, x = _wrapped(forward), torch.randn(8, 3)
+    core, counts = model.core_model, []
+    core.calls = 0
+    for core.share in (0.0, 0.0, 0.5, 0.0, *torch.rand(6).tolist()):
+        before = next(passes)
+        y = model(x)
+        counts.append(next(passes) - before - 1)
+        assert_close(y, _definition(model, x))
+    assert (counts[:4], counts[-3:]) == ([6, 1, 9, 1], [4] * 3)
+
+
 def test_a_model_that_runs_only_member_by_member():
     def forward(m, x):
         y = m.a(x) + torch.ones(6, 3)[: len(x)]

@@ -25,11 +25,7 @@ class Verdict(NamedTuple):
 
 class Check:
     def __init__(self, model: nn.Module, members: int, batch: Batch) -> None:
-        self._model, self._members, self._trials = model, members, Trials(model, batch)
-
-    @property
-    def communicates(self) -> bool:
-        return self._trials.communicates
+        self._model, self._members, self.trials = model, members, Trials(model, batch)
 
     def verdict(self, batch: Batch) -> Verdict:
         """It raises if no right result exists."""
@@ -43,7 +39,7 @@ class Check:
             alone, is_thorough = self._alone(batch)
         except Exception as error:
             if together is None:
-                self._check_layers(self._trials.last, [])
+                self._check_layers(self.trials.last, [])
                 return Verdict(failure, {})  # The real call will show the model's own error.
             # A model that squeezes its batch away cannot run on one row.
             larger = batch.rows < 2 * members and self.verdict(batch.resized(batch.rows + members))
@@ -67,16 +63,16 @@ class Check:
             )
         if together is None or any(each.dim is None for each in comparison.layouts.values()):
             rows = batch.shares(members)[0].repeat(2)
-            comparison.learn_from_doubling(self._trials.run([0], batch, rows, is_thorough))
+            comparison.learn_from_doubling(self.trials.run([0], batch, rows, is_thorough))
         obstacle = failure if together is None else "it does not keep each member's rows in a block"
         return Verdict(obstacle, comparison.layouts, is_thorough)
 
     def _together(self, batch: Batch) -> Seen:
         rows = torch.arange(batch.rows, device="cpu")
-        return self._trials.run(range(self._members), batch, rows, False)
+        return self.trials.run(range(self._members), batch, rows, False)
 
     def _alone(self, batch: Batch, is_thorough: bool = False) -> tuple[list[Seen], bool]:
-        shares, run = enumerate(batch.shares(self._members)), self._trials.run
+        shares, run = enumerate(batch.shares(self._members)), self.trials.run
         try:
             return [run([member], batch, rows, is_thorough) for member, rows in shares], is_thorough
         except Exception:

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from ..._torch.calls import is_exported, is_traced
-from ..._torch.modules import children_table, is_scripted
 from ..._torch.names import NO_VMAP
 from ..._torch.tracing import eagerly
 from .. import shards
@@ -11,9 +10,9 @@ from ..containers import tensors_in
 from ..foreign import check_declared
 from ..generators import is_capturing
 from ..references import Cache
-from ..watch import Watch
 from .batch import Batch
 from .check import Check, Verdict
+from .settings import Settings
 from .trial import on_the_side
 
 _MOST_FORMS = 4096
@@ -28,16 +27,13 @@ class Verdicts(Cache):
         self._last_of_kind: dict[object, Verdict] = {}
         self._for_equal_rows: dict[object, Verdict] = {}
         self._communicates = False
-        self._layers: Watch | None = None
+        self._settings = Settings()
 
     def of(self, model: nn.Module, members: int, batch: Batch, may_check: bool) -> Verdict:
         if not may_check and (is_exported() or is_traced()):
             return self.unchecked(model, members, batch)  # The graph may get other sizes.
-        if self._layers is not None and self._layers.has_changed():
-            self._forget()
         kind = _kind(model, members, batch)
-        # Processes that communicate in a call must make equally many, whatever their batches.
-        form = kind, None if self._communicates else _sizes(batch)
+        form = self._form(model, kind, batch)
         if (verdict := self._by_form.get(form)) is not None:
             return verdict
         if members == 1 or not batch.rows or batch.tensors[0].is_meta:
@@ -51,17 +47,16 @@ class Verdicts(Cache):
             return self._for_equal_rows[form]
         verdict = self._last_of_kind[kind] = eagerly(lambda: self._checked(model, members, batch))
         if len(self._by_form) + len(self._for_equal_rows) > _MOST_FORMS:
-            self._forget()
-        if self._layers is None:
-            self._layers = Watch(children_table(m) for m in model.modules() if not is_scripted(m))
-        if self._communicates:
-            self._by_form[kind, None] = verdict
-        elif verdict.layouts or verdict.obstacle is None:  # A call that fails shows nothing.
-            (self._for_equal_rows if has_equal_rows else self._by_form)[form] = verdict
+            self._by_form, self._for_equal_rows = {}, {}
+        form = self._form(model, kind, batch)  # The check has shown what belongs to it.
+        if verdict.layouts or verdict.obstacle is None:  # A call that fails shows nothing.
+            is_provisional = has_equal_rows and not self._communicates
+            (self._for_equal_rows if is_provisional else self._by_form)[form] = verdict
         return verdict
 
-    def _forget(self) -> None:
-        self._by_form, self._for_equal_rows, self._layers = {}, {}, None
+    def _form(self, model: nn.Module, kind: object, batch: Batch) -> object:
+        # Processes that communicate in a call must make equally many, whatever their batches.
+        return kind, self._settings.of(model), None if self._communicates else _sizes(batch)
 
     def _checked(self, model: nn.Module, members: int, batch: Batch) -> Verdict:
         with on_the_side(batch) as batch:
@@ -70,8 +65,9 @@ class Verdicts(Cache):
                 model(*part.args, **part.kwargs)  # A trial would set up only a copy.
             check = Check(model, members, batch)
             verdict = check.verdict(batch)
-            self._communicates |= check.communicates
-            if batch.is_tiled or not check.communicates:
+            self._settings.ignore(check.trials.assigned)
+            self._communicates |= check.trials.communicates
+            if batch.is_tiled or not check.trials.communicates:
                 return verdict
             # This verdict is to serve all sizes, both with and without a rest.
             rows = max(batch.rows, members)
@@ -109,7 +105,7 @@ def _kind(model: nn.Module, members: int, batch: Batch) -> object:
         return frozenset(kinds) or type(value)
 
     named = frozenset([(name, kind(value)) for name, value in batch.kwargs.items()])
-    return type(model), members, model.training, batch.is_tiled, named, *map(kind, batch.args)
+    return members, model.training, batch.is_tiled, named, *map(kind, batch.args)
 
 
 def _sizes(batch: Batch) -> object:

@@ -55,6 +55,7 @@ class Trials:
         roots = [*shared, *model.buffers(), batch.args, batch.kwargs]
         self._snapshot = Snapshot(roots, stops=set(map(id, model.modules())))
         self.communicates = False  # With other processes.
+        self.assigned: set[str] = set()  # The names of the attributes that the calls assign.
         self.last = Seen()  # Even if that call has raised.
 
     def run(self, members: Sequence[int], batch: Batch, rows: Tensor, is_thorough: bool) -> Seen:
@@ -78,6 +79,7 @@ class Trials:
             with observed_by(mode), mode:
                 output, assigned = run_view(view, part)
             mode.seen.result = _frozen(result_of(output, part, assigned))
+        self.assigned.update(name for _, name in assigned)
         return mode.seen
 
     def _note_communication(self, mode: "_Watching") -> None:
