@@ -277,21 +277,26 @@ class _AddsItsBias(Translator):
         return super().forward(tokens) + self.bias
 
 
-@pytest.mark.parametrize("cls", [Translator, _AddsItsBias])
-def test_a_bias_that_a_parent_holds_leaves_no_dead_parameter(cls):
-    model = cls()
+def test_a_bias_that_a_parent_holds_leaves_no_dead_parameter():
+    model = Translator()
     expected = model(TOKENS)
-    is_untied = pytest.warns(UserWarning, match="bias is the old bias of head")
-    with is_untied if cls is _AddsItsBias else contextlib.nullcontext():
-        y = convert(model, 3, init="ones")(TOKENS)
+    y = convert(model, 3, init="ones")(TOKENS)
     assert_close(y, expected, atol=1e-4, rtol=1e-4)
     y.sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
-    for other in (load_ensemble(cls(), model.state_dict()), unstack(model)[0]):
-        assert (other.bias is other.head.bias) == (cls is Translator)
+    for other in (load_ensemble(Translator(), model.state_dict()), unstack(model)[0]):
+        assert other.bias is other.head.bias
         assert_close(other(TOKENS), expected, atol=1e-4, rtol=1e-4)
     assert b"linstack" not in pickle.dumps(other)
     assert b"linstack._" not in pickle.dumps(model)
+
+
+def test_a_bias_that_a_parent_uses_is_refused_and_its_older_checkpoint_opens():
+    with pytest.raises(ValueError, match="bias is the old bias of head"):
+        convert(_AddsItsBias(), 3)
+    model, own_bias = convert(Translator(), 3), torch.randn_like(Translator().bias)
+    loaded = load_ensemble(_AddsItsBias(), model.state_dict() | {"bias": own_bias})
+    assert_close(loaded(TOKENS), model(TOKENS) + own_bias)
 
 
 class _Mixed(nn.Module):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import lightning
 import numpy as np
 import pytest
 import scvi
@@ -10,7 +11,7 @@ import torch
 from scvi.external import DRVI
 from torch.testing import assert_close
 
-from linstack import accelerate, auto_accelerate, use_backend
+from linstack import accelerate, auto_accelerate, convert, use_backend
 
 from .support import chains_behind, ran_on_a_kernel, run_python
 from .test_gpu_counts import assert_no_more_work_than_the_peer
@@ -253,3 +254,26 @@ def test_on_a_gpu_a_step_does_no_more_work_than_the_plain_one(table):
     with use_backend("auto"):
         assert_no_more_work_than_the_peer(table, 90, "tf32", slice(1))
         assert_no_more_work_than_the_peer(table, 90, "bfloat16", slice(1, 2), times=8)
+
+
+class _Regressor(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def test_a_model_that_lightning_has_fitted_converts_and_trains_on():
+    def fit(model):
+        trainer = lightning.Trainer(max_steps=2, accelerator="cpu", barebones=True)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, 4), 4))
+
+    fit(model := _Regressor())
+    before = copy.deepcopy(convert(model, 2).state_dict())
+    fit(model)
+    assert not any(torch.equal(value, before[key]) for key, value in model.state_dict().items())

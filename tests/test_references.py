@@ -1,9 +1,11 @@
 """Layers and tensors that a model reaches other than as its registered children."""
 
+import asyncio
 import collections
 import copy
 import dataclasses
 import functools
+import logging
 import operator
 import types
 import warnings
@@ -103,20 +105,44 @@ class ThroughAGlobal(nn.Module):
         (lambda: Holding(weakref.proxy, lambda held: held), "held is the old h"),
         (lambda: Holding(lambda h: {h: 0.5}, None), "held is the old h"),
         (lambda: Holding(lambda h: [h.bias], None), r"held\[0\] is the old bias of h"),
+        (lambda: Holding(lambda h: torch.optim.SGD(h.parameters()), None), "optimizer only after"),
     ],
 )
-def test_a_reference_that_cannot_be_replaced_is_reported(build, message):
+def test_a_reference_that_cannot_be_replaced_is_refused(build, message):
     model = build()
     layer, lists = model.h, [value for value in vars(model).values() if isinstance(value, list)]
     before = [list(each) for each in lists]
-    with pytest.raises(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         convert(model, 2)
     assert model.h is layer
     assert all(
         a is b for pair in zip(lists, before, strict=True) for a, b in zip(*pair, strict=True)
     )
-    with pytest.warns(UserWarning, match=message):
-        assert type(convert(model, 2).h) is linstack.BatchLinear
+    model.other = nn.Linear(4, 8)
+    assert type(convert(model, 2, exclude="h").other) is linstack.BatchLinear
+
+
+def _logger_that_leads_to(value):
+    logger, handler = logging.Logger("of a notebook"), logging.NullHandler()
+    handler.shell = value
+    logger.addHandler(handler)
+    return logger
+
+
+@pytest.mark.parametrize("way_out", [_logger_that_leads_to, lambda v: {"__builtins__": {}, "v": v}])
+def test_the_rest_of_the_program_is_no_part_of_the_model(way_out):
+    model = Direct()
+    outside = [layer := model.enc, torch.optim.Adam(model.parameters())]
+    model.way_out = way_out(outside)
+    assert type(convert(model, 2).enc) is linstack.BatchLinear
+    assert outside[0] is layer
+
+
+def test_a_model_may_hold_a_running_task():
+    async def converted():
+        return convert(Holding(lambda h: [h, asyncio.current_task()], None), 2)
+
+    assert type(asyncio.run(converted()).held[0]) is linstack.BatchLinear
 
 
 def test_a_long_chain_of_objects_and_a_cycle():

@@ -16,7 +16,7 @@ from .._layers.rank_one import Child, RankOneLayer
 from .._layers.scale_init import check_init
 from . import references
 from .axis import WAS_PLAIN, outer_modules
-from .convert_notices import warn_of_missed_weight, warn_of_old_references
+from .convert_notices import check_no_old_references, warn_of_missed_weight
 from .convert_places import (
     Choice,
     Filter,
@@ -110,9 +110,8 @@ def _convert(
     else:
         warn_of_missed_weight(modules, choice, places)
     inits = _inits_for(model, places, init, keep_weights)
-    # A warning may be set to raise, and then nothing must have changed.
     with converted(model, inits, members, keep_weights) as layers:
-        warn_of_old_references(model, layers, places)
+        check_no_old_references(model, layers, places)
 
 
 def _inits_for(model: nn.Module, places: Places, init: str | float, keep_weights: bool) -> Inits:

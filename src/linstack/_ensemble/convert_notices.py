@@ -54,10 +54,10 @@ def _is_a_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
     return parameter.dim() > 1 and not is_a_table
 
 
-def warn_of_old_references(
+def check_no_old_references(
     model: nn.Module, layers: dict[nn.Module, nn.Module], places: Places
 ) -> None:
-    """Of each way in which the model can still reach a replaced layer, or a tensor that it had."""
+    """Raise if the model can still reach a replaced layer, or a tensor that it had."""
     replaced = {}
     for source, layer in layers.items():
         name = places[source][0]
@@ -68,7 +68,7 @@ def warn_of_old_references(
                 replaced[id(tensor)] = f"the old {key} of {name}"
 
     def parts(path: str, value: Any) -> list[references.Named]:
-        if id(value) in replaced:
+        if id(value) in replaced or _is_lightnings_trainer(value):
             return []
         is_function = references.is_a(value, types.FunctionType) and "global" not in path
         return references.parts(path, value) + (
@@ -87,9 +87,14 @@ def warn_of_old_references(
         if id(value) in replaced
     ]
     if found:
-        warnings.warn(
-            f"{', '.join(found)}. A converted layer does not use what it replaced, so they are no "
-            "longer tied and train apart, or not at all. Exclude the layer from conversion, or "
-            "reach it only through the model",
-            stacklevel=4,
+        more = f", and {len(found) - 3} more" if len(found) > 3 else ""
+        raise ValueError(
+            f"{', '.join(found[:3])}{more}. A converted layer would not use what it replaced, so "
+            "the two would train apart, or not at all. Name the layer in convert's exclude, or "
+            "reach it only through the model. Give the model an optimizer only after converting it"
         )
+
+
+def _is_lightnings_trainer(value: object) -> bool:
+    """A model keeps it after a fit, and the next fit makes new optimizers."""
+    return any(c.__name__ == "Trainer" and "lightning" in c.__module__ for c in type(value).__mro__)

@@ -8,6 +8,8 @@ import contextlib
 import dis
 import functools
 import gc
+import io
+import logging
 import types
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -28,6 +30,8 @@ _NEVER_ENTERED = (
     types.ModuleType,
     types.CodeType,
     types.FrameType,
+    logging.Logger,  # In a notebook, loggers and streams lead to every object of the process.
+    io.IOBase,
     Tensor,
     str,
     bytes,
@@ -45,12 +49,19 @@ def is_a(value: object, kinds: Any) -> bool:
 
 def attributes(value: object) -> dict[str, Any] | None:
     """The object's own `__dict__`, if it has one."""
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(value, "__dict__")
+    return None
+
+
+def _is_beyond_a_model(value: Any) -> bool:
+    holds_globals = type(value) is dict and "__builtins__" in value
+    return holds_globals or is_a(value, _NEVER_ENTERED)
 
 
 def parts(path: str, value: Any) -> list[Named]:
     """What `value` refers to directly. The globals of a function are not among them."""
-    if is_a(value, _NEVER_ENTERED):
+    if _is_beyond_a_model(value):
         return []
     # What shards a model acts on the model itself, also for a copy that shares its parameters.
     if str(type(value).__module__).startswith("torch.distributed.") and not is_a(value, nn.Module):
@@ -135,7 +146,7 @@ def replace(holders: Iterable[object], replacements: dict[int, object]) -> conte
 
 def _places_in(holder: Any) -> Iterator[tuple[object, Callable[..., object]]]:
     """Each value that `holder` could exchange, with the function that puts another there."""
-    if is_a(holder, _NEVER_ENTERED):
+    if _is_beyond_a_model(holder):
         return
     mappings: Any = holder, attributes(holder)
     for mapping in mappings:
