@@ -297,6 +297,9 @@ def test_a_bias_that_a_parent_uses_is_refused_and_its_older_checkpoint_opens():
     model, own_bias = convert(Translator(), 3), torch.randn_like(Translator().bias)
     loaded = load_ensemble(_AddsItsBias(), model.state_dict() | {"bias": own_bias})
     assert_close(loaded(TOKENS), model(TOKENS) + own_bias)
+    member = unstack(loaded)[0]
+    assert member.bias is not member.head.bias
+    assert_close(member(TOKENS), unstack(model)[0](TOKENS) + own_bias)
 
 
 class _Mixed(nn.Module):

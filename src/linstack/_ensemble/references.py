@@ -49,8 +49,9 @@ def is_a(value: object, kinds: Any) -> bool:
 
 def attributes(value: object) -> dict[str, Any] | None:
     """The object's own `__dict__`, if it has one."""
-    with contextlib.suppress(AttributeError):
-        return object.__getattribute__(value, "__dict__")
+    if type(value).__dictoffset__:
+        with contextlib.suppress(AttributeError):  # An asyncio task has one, and does not show it.
+            return object.__getattribute__(value, "__dict__")
     return None
 
 
