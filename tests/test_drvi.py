@@ -268,12 +268,23 @@ class _Regressor(lightning.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-def test_a_model_that_lightning_has_fitted_converts_and_trains_on():
-    def fit(model):
-        trainer = lightning.Trainer(max_steps=2, accelerator="cpu", barebones=True)
-        trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, 4), 4))
+def _fit(model):
+    trainer = lightning.Trainer(max_steps=2, accelerator="cpu", barebones=True)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, 4), 4))
 
-    fit(model := _Regressor())
+
+def test_a_model_that_lightning_has_fitted_converts_and_trains_on():
+    _fit(model := _Regressor())
     before = copy.deepcopy(convert(model, 2).state_dict())
-    fit(model)
+    _fit(model)
     assert not any(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+
+
+def test_during_a_fit_a_model_converts_only_before_its_optimizer_is_made():
+    early, late = _Regressor(), _Regressor()
+    early.setup = lambda stage: convert(early, 2)
+    late.on_train_start = lambda: convert(late, 2)
+    _fit(early)
+    assert early.layer.r_group.grad is not None
+    with pytest.raises(ValueError, match="optimizer only after"):
+        _fit(late)

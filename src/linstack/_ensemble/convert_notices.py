@@ -68,7 +68,7 @@ def check_no_old_references(
                 replaced[id(tensor)] = f"the old {key} of {name}"
 
     def parts(path: str, value: Any) -> list[references.Named]:
-        if id(value) in replaced or _is_lightnings_trainer(value):
+        if id(value) in replaced or _is_an_idle_trainer(value):
             return []
         is_function = references.is_a(value, types.FunctionType) and "global" not in path
         return references.parts(path, value) + (
@@ -95,6 +95,8 @@ def check_no_old_references(
         )
 
 
-def _is_lightnings_trainer(value: object) -> bool:
-    """A model keeps it after a fit, and the next fit makes new optimizers."""
-    return any(c.__name__ == "Trainer" and "lightning" in c.__module__ for c in type(value).__mro__)
+def _is_an_idle_trainer(value: Any) -> bool:
+    """A model keeps Lightning's trainer after a fit, and the next fit makes new optimizers."""
+    classes = type(value).__mro__
+    is_a_trainer = any(c.__name__ == "Trainer" and "lightning" in c.__module__ for c in classes)
+    return is_a_trainer and value.state.status != "running"
