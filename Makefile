@@ -7,13 +7,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 WORKERS := -n auto --maxprocesses 8 --dist loadgroup
 # These need large packages or much memory, and have targets of their own.
-TEST := $(PYTEST) $(WORKERS) $(patsubst %,--ignore tests/test_%.py,drvi drvi_py pytabkit pretrained trainer experts large)
+DRVI := tests/accelerate/test_drvi.py tests/accelerate/test_drvi_py.py
+PYTABKIT := tests/accelerate/test_pytabkit.py
+PRETRAINED := tests/convert/test_pretrained.py tests/batch_ensemble/test_trainer.py \
+	tests/accelerate/test_experts.py
+LARGE := tests/backends/test_large.py
+TEST := $(PYTEST) $(WORKERS) $(addprefix --ignore=,$(DRVI) $(PYTABKIT) $(PRETRAINED) $(LARGE))
 CSRC := $(wildcard csrc/*.* csrc/kernel/*)
 
 .PHONY: setup scvi everything-installed quick test test-deep test-drvi test-pytabkit test-pretrained \
-	test-large test-oldest test-newest sanitize sanitize-quick lint dist cross demo demo-drvi bench \
-	bench-quick bench-steps bench-any bench-models bench-mixed bench-experts bench-fits \
-	bench-first-calls gpu gpu-counts
+	test-large test-oldest test-newest sanitize sanitize-quick lint dist cross demo demo-drvi bench gpu
 
 setup: $(VENV)/.linstack
 
@@ -65,16 +68,16 @@ test-deep: setup
 	LINSTACK_EXAMPLES=$(EXAMPLES) $(TEST)
 
 test-drvi: scvi
-	$(PYTEST) tests/test_drvi.py tests/test_drvi_py.py
+	$(PYTEST) $(DRVI)
 
 test-pytabkit: scvi
-	$(PYTEST) tests/test_pytabkit.py
+	$(PYTEST) $(PYTABKIT)
 
 test-pretrained: setup $(VENV)/.transformers
-	$(PYTEST) tests/test_pretrained.py tests/test_trainer.py tests/test_experts.py
+	$(PYTEST) $(PRETRAINED)
 
 test-large: setup
-	$(PYTEST) tests/test_large.py
+	$(PYTEST) $(LARGE)
 
 # For these two, the torch that PyPI has for Linux brings several gigabytes of CUDA libraries.
 test-oldest:
@@ -109,7 +112,8 @@ sanitize sanitize-quick: setup
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(PYTEST) $(WORKERS) --capture=sys -k '$(ON_THE_KERNEL) and not $(ABOUT_MEMORY)' \
-		$(patsubst %,tests/test_%.py,values reduce indices errors limits chains fast_dropout bfloat16 gates sanitizers)
+		tests/arguments tests/fusing tests/accelerate/test_fast_dropout.py \
+		$(patsubst %,tests/backends/test_%.py,values limits bfloat16 sanitizers)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -146,45 +150,9 @@ demo: setup
 demo-drvi: scvi
 	$(BIN)/python examples/drvi.py
 
-bench: setup
-	$(BIN)/python -m benchmarks
-
-bench-quick: setup
-	$(BIN)/python -m benchmarks --quick
-
-STEPS := tabm tabm-mini tabm-packed critics-relu critics-droq critics-acting mlp-relu mlp-norm
-bench-steps: setup $(VENV)/.jax
-	$(BIN)/python -m benchmarks $(STEPS) --output results/steps.md
-	$(BIN)/python -m benchmarks $(STEPS) --intel-paths --no-compile --no-memory \
-		--output results/steps-intel-paths.md
-
-ANY := $(patsubst %,any-%,cleanrl sb3 tdmpc2 cleanrl-default-adam sb3-default-adam \
-	tdmpc2-default-adam small-mlps actors group-norm cnn transformer transformer-no-dropout pair \
-	buffer words bags grus counter wide tiny)
-bench-any: setup
-	$(BIN)/python -m benchmarks $(ANY) --seconds 2 --output results/any.md
-
-MODELS := drvi drvi-per-split drvi-py drvi-py-per-split pytabkit pytabkit-mini packed
-bench-models: scvi
-	$(BIN)/python -m benchmarks $(MODELS) --seconds 2 --output results/models.md
-
-MIXED := $(patsubst %,%-autocast,dense rank-1 tabm drvi)
-bench-mixed: scvi
-	$(BIN)/python -m benchmarks $(MIXED) --seconds 1 --output results/mixed.md
-
-bench-experts: setup $(VENV)/.transformers
-	$(BIN)/python -m benchmarks mixtral adapters --seconds 1 --output results/experts.md
-	$(BIN)/python -m benchmarks mixtral adapters --seconds 1 --dtype bfloat16 \
-		--output results/experts-bfloat16.md
-
-bench-fits: scvi
-	$(BIN)/python -m benchmarks.fits
-
-bench-first-calls: setup $(VENV)/.transformers
-	$(BIN)/python -m benchmarks.first_calls
+# ARGS has the names of suites or tables, and options. Most of those need other packages.
+bench: $(if $(ARGS),everything-installed $(VENV)/.jax,setup)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: setup
 	$(BIN)/python -m benchmarks.gpu
-
-gpu-counts: setup
-	$(BIN)/python -m benchmarks.gpu.counts

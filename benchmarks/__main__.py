@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import math
 import sys
 from pathlib import Path
@@ -13,8 +14,15 @@ from tqdm import tqdm
 from . import machine, memory, plot, report, timing
 from .candidate import COMPILED, OPERANDS, OURS, Shape, Table
 from .results import Row
-from .tables import LAYERS, MAIN, TABLES
+from .tables import LAYERS, MAIN, SECONDS, SUITES, TABLES
 
+# The tables of these have methods and options of their own.
+_PROGRAMS = {
+    "fits": ".fits",
+    "first-calls": ".first_calls",
+    "gpu-counts": ".gpu.counts",
+    "builds": ".builds",
+}
 _LEGEND = (
     "Pairs are forward / train. A peer's column is its time over linstack's: above 1, linstack "
     "is faster. MiB is what a training step adds to the peak."
@@ -24,7 +32,12 @@ _LEGEND = (
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all those of layers")
+    add(
+        "names",
+        nargs="*",
+        help=f"suites ({', '.join(SUITES)}; by default, layers), tables ({', '.join(TABLES)}), or "
+        f"one of {', '.join(_PROGRAMS)}, each with a --help of its own",
+    )
     add(
         "--quick",
         action="store_true",
@@ -42,11 +55,13 @@ def _arguments() -> argparse.Namespace:
     )
     add("--device", type=torch.device, default="cpu")
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
-    add("--output", type=Path, default="results/benchmark.md", help="the plot goes beside it")
+    add("--output", type=Path, help="by default in results/; the plot goes beside it")
     arguments = parser.parse_args()
-    for name in arguments.tables:
-        if name not in TABLES:
-            parser.error(f"expected tables among {list(TABLES)}, got {name!r}")
+    for name in arguments.names:
+        if name not in (*SUITES, *TABLES):
+            parser.error(f"expected names among {[*SUITES, *TABLES]}, got {name!r}")
+    stem = (arguments.names or ["layers"])[0] + "-intel-paths" * arguments.intel_paths
+    arguments.output = arguments.output or Path("results", f"{stem}-{arguments.dtype}.md")
     return arguments
 
 
@@ -65,7 +80,7 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
     for name, candidate in candidates.items():
         timing.check(name, candidate, case)
 
-    seconds, turns = (0.1, 5) if options.quick else (0.3, 9)
+    seconds, turns = (0.1, 5) if options.quick else (SECONDS[table.name], 9)
     figures = {
         mode: timing.median_seconds(
             candidates, mode, options.seconds or seconds, turns, table.burst
@@ -81,11 +96,13 @@ def _measure(table: Table, shape: Shape, like: dict[str, Any], options: argparse
 
 
 def main() -> None:
+    if len(sys.argv) > 1 and sys.argv[1] in _PROGRAMS:
+        return importlib.import_module(_PROGRAMS[sys.argv.pop(1)], __package__).main()
     options = _arguments()
     if options.intel_paths and not machine.is_on_intel_paths():
         sys.exit(machine.rerun_on_intel_paths())
     like = {"device": options.device, "dtype": getattr(torch, options.dtype)}
-    tables = [TABLES[name] for name in options.tables]
+    tables = [t for n in options.names for t in (SUITES[n][0] if n in SUITES else [TABLES[n]])]
     hardware, software = machine.describe(**like)
     parts = [f"{hardware}\n\n{software}\n\n{_LEGEND}\n"]
     print(parts[0])

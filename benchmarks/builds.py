@@ -40,7 +40,7 @@ def _built(compiler: str, library: Path) -> cpu.Extension:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.builds", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks builds", description=__doc__)
     parser.add_argument("compilers", nargs="+", help="commands, such as 'g++ -O3' 'clang++ -O2'")
     compilers = parser.parse_args().compilers
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
@@ -65,7 +65,3 @@ def main() -> None:
             ratios = [[row[name] / row[compilers[0]] for row in rows] for name in compilers[1:]]
             cells = [f"{statistics.geometric_mean(each):.2f}, {max(each):.2f}" for each in ratios]
             print(f"| {table.name} | {mode} |", " | ".join(cells), "|", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -8,7 +8,7 @@ from types import ModuleType
 from unittest import mock
 
 from linstack._backends import cpu
-from linstack._op import caches
+from linstack._op.memo import forget_all
 
 
 def load_extension(path: Path) -> ModuleType:
@@ -26,8 +26,8 @@ def on_extension(extension: cpu.Extension) -> Iterator[None]:
 @contextlib.contextmanager
 def planned_anew() -> Iterator[None]:
     """No plan crosses into or out of this block."""
-    caches.clear_all()
+    forget_all()
     try:
         yield
     finally:
-        caches.clear_all()
+        forget_all()

@@ -1,5 +1,6 @@
 """What the check of `BatchEnsemble` costs on DistilBERT, in calls of the model alone."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ def seconds(function: Callable[..., object], *args: object) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser("python -m benchmarks first-calls", description=__doc__).parse_args()
     model = linstack.convert(DistilBertForSequenceClassification(DistilBertConfig()), MEMBERS)
     print(
         "| Mode | Sequences | Tokens | ms alone | First call | Later calls |\n" + "|---" * 6 + "|"
@@ -36,7 +38,3 @@ def main() -> None:
         first, alone, later = map(statistics.median, zip(*rounds, strict=True))
         figures = f"{1000 * alone:.0f} | {first / alone:.1f} | {later / alone:.2f}"
         print(f"| {'train' if training else 'eval'} | {rows} | {length} | {figures} |")
-
-
-if __name__ == "__main__":
-    main()

@@ -90,7 +90,7 @@ def _run(name: str, is_accelerated: bool, epochs: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fits", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks fits", description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default, all")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--epochs", type=int, help="in place of each job's own")
@@ -113,7 +113,3 @@ def main() -> None:
             f"| {job.score} {runs[0][1]:.3f} / {runs[1][1]:.3f} |",
             flush=True,
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -22,14 +22,14 @@ def build(shape: Shape, like: dict[str, Any], shared: bool, reduce: str) -> Case
         layer = original_stacked()(stacks, inputs, outputs, **like)
     parameters = [layer.weight, layer.bias]
     x = torch.randn(rows, stacks, inputs, **like)
-    fold = getattr(torch, reduce)
+    reduced = getattr(torch, reduce)
 
     def ours(x: Tensor) -> Tensor:
         return stacked_linear(x, *parameters, reduce=reduce)
 
     def exact(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         equation = "nsi,oi->nso" if shared else "nsi,soi->nso"
-        return fold(torch.einsum(equation, x, weight.double()) + bias.double(), 1)
+        return reduced(torch.einsum(equation, x, weight.double()) + bias.double(), 1)
 
     def expected(x: Tensor) -> Tensor:
         parts = zip(layer.weight.split(1000, -2), layer.bias.split(1000, -1), strict=True)
@@ -37,7 +37,7 @@ def build(shape: Shape, like: dict[str, Any], shared: bool, reduce: str) -> Case
 
     builders = {
         OURS: lambda: Candidate(ours, x, parameters),
-        "eager": lambda: Candidate(lambda x: fold(layer(x), 1), x, parameters),
+        "eager": lambda: Candidate(lambda x: reduced(layer(x), 1), x, parameters),
     }
     multiplies_once = shared and reduce != "logsumexp"
     return Case(

@@ -1,4 +1,4 @@
-"""Every table, by name."""
+"""Every table and every suite of tables, by name."""
 
 from . import (
     any_model,
@@ -37,8 +37,14 @@ LAYERS = [
     dense.DENSE_SCALING,
     rank_one.RANK_ONE_SCALING,
 ]
-STEPS = [*steps.TABM, *critics.TABLES, *steps.SINGLE]
-TABLES = {
-    table.name: table
-    for table in LAYERS + STEPS + any_model.TABLES + models.TABLES + mixed.TABLES + experts.TABLES
+# Each suite has its tables, and the seconds that they take for each candidate, shape and mode.
+SUITES = {
+    "layers": (LAYERS, 0.3),
+    "steps": ([*steps.TABM, *critics.TABLES, *steps.SINGLE], 0.3),
+    "any": (any_model.TABLES, 2),
+    "models": (models.TABLES, 2),
+    "autocast": (mixed.TABLES, 1),
+    "transformers": (experts.TABLES, 1),
 }
+TABLES = {table.name: table for tables, _ in SUITES.values() for table in tables}
+SECONDS = {table.name: seconds for tables, seconds in SUITES.values() for table in tables}

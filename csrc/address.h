@@ -8,7 +8,7 @@ namespace linstack {
 
 using Index = std::int64_t;
 
-// The upper half of a float's bits. "Narrow" means stored as this.
+// The upper half of a float's bits.
 struct Bfloat {
   std::uint16_t bits;
 };
@@ -21,7 +21,7 @@ inline float widened(Bfloat number) {
 }
 
 // Rounds to the nearest, and a tie to the even one.
-inline Bfloat narrowed(float value) {
+inline Bfloat to_bfloat16(float value) {
   std::uint32_t bits;
   std::memcpy(&bits, &value, sizeof bits);
   const std::uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -36,7 +36,7 @@ class Address {
       : bytes_(static_cast<char*>(const_cast<void*>(start))), number_size_(number_size) {}
 
   explicit operator bool() const { return bytes_; }
-  bool is_narrow() const { return number_size_ == sizeof(Bfloat); }
+  bool is_bfloat16() const { return number_size_ == sizeof(Bfloat); }
   Index number_size() const { return number_size_; }
 
   Address operator+(Index numbers) const { return {bytes_ + numbers * number_size_, number_size_}; }
@@ -47,10 +47,10 @@ class Address {
     return reinterpret_cast<Storage*>(bytes_);
   }
   float* floats() const { return as<float>(); }
-  float value() const { return is_narrow() ? widened(*as<Bfloat>()) : *floats(); }
+  float value() const { return is_bfloat16() ? widened(*as<Bfloat>()) : *floats(); }
   void set(float value) const {
-    if (is_narrow()) {
-      *as<Bfloat>() = narrowed(value);
+    if (is_bfloat16()) {
+      *as<Bfloat>() = to_bfloat16(value);
     } else {
       *floats() = value;
     }
@@ -58,8 +58,9 @@ class Address {
 
   // Writes these floats from here on, rounded if need be.
   void fill(const float* values, Index count) const {
-    if (!is_narrow()) return static_cast<void>(std::memcpy(bytes_, values, count * sizeof(float)));
-    for (Index at = 0; at < count; ++at) as<Bfloat>()[at] = narrowed(values[at]);
+    if (!is_bfloat16())
+      return static_cast<void>(std::memcpy(bytes_, values, count * sizeof(float)));
+    for (Index at = 0; at < count; ++at) as<Bfloat>()[at] = to_bfloat16(values[at]);
   }
 
   void clear(Index count) const {
@@ -80,7 +81,7 @@ class FloatAddress {
   operator Address() const { return floats_; }
 
   explicit operator bool() const { return floats_; }
-  static constexpr bool is_narrow() { return false; }
+  static constexpr bool is_bfloat16() { return false; }
   FloatAddress operator+(Index numbers) const { return Address(floats_ + numbers); }
   void operator+=(Index numbers) { floats_ += numbers; }
   float* floats() const { return floats_; }

@@ -1,4 +1,4 @@
-// Reads a Spec and its Operands, which src/linstack/_op/spec.py documents.
+// Reads a layer's Op and its Operands, which _op/description.py and _backends/operands.py document.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace linstack {
 
-enum class Fold { kNone, kSum, kLogsumexp };
+enum class Reduce { kNone, kSum, kLogsumexp };
 
 struct Gradients {
   const Tensor x, weight, r, s, bias;
@@ -26,7 +26,7 @@ struct Gradients {
 class Call {
  public:
   const Tensor x_tensor;
-  Fold fold;
+  Reduce reduce;
   Grouping grouping;
   Index inputs, outputs;
   Rows x;
@@ -35,9 +35,9 @@ class Call {
   bool has_scales;  // The address of an empty r or s may be null.
   bool may_round;   // Whether the factors of a product may be rounded to bfloat16.
 
-  Call(PyObject* spec, PyObject* operands) : x_tensor("x", LINSTACK_ATTRIBUTE(operands, x).get()) {
-    read_fold(LINSTACK_ATTRIBUTE(spec, epilogue).get());
-    read_grouping(spec, LINSTACK_ATTRIBUTE(operands, routing).get());
+  Call(PyObject* op, PyObject* operands) : x_tensor("x", LINSTACK_ATTRIBUTE(operands, x).get()) {
+    read_reduce(op);
+    read_grouping(op, LINSTACK_ATTRIBUTE(operands, routing).get());
     read_weights(Tensor("weight", LINSTACK_ATTRIBUTE(operands, weight).get()));
     x = rows_of(x_tensor, inputs);
     const Tensor r_tensor("r", LINSTACK_ATTRIBUTE(operands, r).get());
@@ -48,8 +48,8 @@ class Call {
     r = vectors_of(r_tensor, inputs);
     s = vectors_of(s_tensor, outputs);
     bias = vectors_of(Tensor("bias", LINSTACK_ATTRIBUTE(operands, bias).get()), outputs);
-    may_round = x.data.is_narrow() || weights.data.is_narrow() ||
-                LINSTACK_ATTRIBUTE(spec, mixed).get() != Py_None;
+    may_round = x.data.is_bfloat16() || weights.data.is_bfloat16() ||
+                LINSTACK_ATTRIBUTE(op, result_dtype).get() != Py_None;
   }
 
   bool is_stacked() const { return x_tensor.rank == 3; }
@@ -77,17 +77,17 @@ class Call {
   }
 
  private:
-  void read_fold(PyObject* epilogue) {
-    const Owned name = LINSTACK_ATTRIBUTE(epilogue, fold);
+  void read_reduce(PyObject* op) {
+    const Owned name = LINSTACK_ATTRIBUTE(op, reduce);
     const auto is = [&](const char* text) {
       return PyUnicode_Check(name.get()) && PyUnicode_CompareWithASCIIString(name.get(), text) == 0;
     };
-    fold = is("sum") ? Fold::kSum : is("logsumexp") ? Fold::kLogsumexp : Fold::kNone;
+    reduce = is("sum") ? Reduce::kSum : is("logsumexp") ? Reduce::kLogsumexp : Reduce::kNone;
   }
 
-  void read_grouping(PyObject* spec, PyObject* routing) {
-    const Index groups = to_index(LINSTACK_ATTRIBUTE(spec, groups).get());
-    const Index run = to_index(LINSTACK_ATTRIBUTE(spec, run).get());
+  void read_grouping(PyObject* op, PyObject* routing) {
+    const Index groups = to_index(LINSTACK_ATTRIBUTE(op, groups).get());
+    const Index run = to_index(LINSTACK_ATTRIBUTE(op, block_rows).get());
     if (!x_tensor) x_tensor.fail("be a tensor, got None");
     if (groups < 1) throw std::runtime_error("expected groups, got " + std::to_string(groups));
     const Index rows = x_tensor.sizes[0];
@@ -97,7 +97,7 @@ class Call {
     grouping = is_stacked() ? Grouping{groups, rows, rows * groups, nullptr, nullptr}
                             : Grouping{groups, run, rows, nullptr, nullptr};
     if (routing != Py_None) {
-      read_routing(routing, LINSTACK_ATTRIBUTE(spec, ignores).get() == Py_True);
+      read_routing(routing, LINSTACK_ATTRIBUTE(op, ignores).get() == Py_True);
     } else if (grouping.total > 2 * groups * grouping.run) {
       x_tensor.fail("have at most " + std::to_string(2 * groups * run) + " rows, got " +
                     std::to_string(rows));
@@ -111,7 +111,7 @@ class Call {
     x_tensor.expect_shape({rows, x_tensor.sizes[1]});
     const bool fits = run == 1 ? entries > 0 && rows > 0 && rows % entries == 0
                                : run > 1 && rows % run == 0 && rows / run == entries;
-    index.expect_shape({fits && fold == Fold::kNone ? entries : rows});
+    index.expect_shape({fits && reduce == Reduce::kNone ? entries : rows});
     const SortedRows& sorted = sort_.of(routing, index, grouping.groups, ignores);
     grouping.run = entries == rows ? 0 : rows / entries;
     cycle_ = run == 1 && grouping.run ? entries : 0;

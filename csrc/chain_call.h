@@ -46,8 +46,7 @@ class ChainCall {
     steps.reserve(count);
     stages.push_back({0, 0, width, {}});
     for (int at = 0; at < count; ++at) {
-      const Step& step =
-          steps.emplace_back(read_step(item(codes, at), item(tensors, at), width));
+      const Step& step = steps.emplace_back(read_step(item(codes, at), item(tensors, at), width));
       width = step.outputs;
       if (step.is_product()) {
         may_round |= step.number == 1;

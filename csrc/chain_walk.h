@@ -77,15 +77,7 @@ class Walk {
   }
 
   RowSteps row_steps(const Stage& stage, const Rows& x) const {
-    return {&call_.steps[stage.first],
-            stage.count,
-            stage.width,
-            block_,
-            x,
-            {},
-            {},
-            {},
-            nullptr};
+    return {&call_.steps[stage.first], stage.count, stage.width, block_, x, {}, {}, {}, nullptr};
   }
 
   // Groups that share the weight count as one if their rows are evenly spaced in both operands.

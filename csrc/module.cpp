@@ -1,5 +1,5 @@
 // The Python module. `forward` and `backward` are those of `Kernel`, which is documented in
-// src/linstack/_backends/kernel_plan.py, and `chain_forward` and `chain_backward` are documented in
+// src/linstack/_backends/layer_plan.py, and `chain_forward` and `chain_backward` are documented in
 // cpu_chain.py beside it. Each takes the index of an instruction set in front.
 #include <Python.h>
 

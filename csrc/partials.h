@@ -15,7 +15,7 @@ class Partials {
   Partials(Address result, Index size, Index copies)
       : result_(result),
         size_(result ? size : 0),
-        in_result_(std::is_same_v<Sum, float> && !result.is_narrow()),
+        in_result_(std::is_same_v<Sum, float> && !result.is_bfloat16()),
         extra_(copies - in_result_) {
     if (size_ * extra_ > 0) data_.reset(new Sum[size_ * extra_]);
   }

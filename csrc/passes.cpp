@@ -37,7 +37,7 @@ void run_into(const Kernels& kernels, Product job, const Call& call, const Tenso
   expect_sense(!(job.summed && job.bias));
   if (result.count() > 0 && job.y.column_stride != 1) result.fail("have contiguous rows");
   ask_for_huge_pages(result.data, result.count());
-  if (job.summed && result.data.is_narrow()) {
+  if (job.summed && result.data.is_bfloat16()) {
     const Partials<float> sums(result.dense({result.sizes[0], 1, job.outputs}), result.count(), 1);
     job.y.data = sums.copy(0);
     run(kernels, job);
@@ -122,7 +122,7 @@ Reduction reduction_of(const Call& call, const Tensor& result) {
   job.inputs = call.inputs;
   job.outputs = call.outputs;
   job.terms = rows / results;
-  job.logsumexp = call.fold == Fold::kLogsumexp;
+  job.logsumexp = call.reduce == Reduce::kLogsumexp;
   job.x = call.x;
   job.weights = call.weights;
   job.bias = call.bias;
@@ -162,7 +162,7 @@ void logsumexp_backward(const Kernels& kernels, const Call& call, const Tensor& 
 
 void forward(const Kernels& kernels, const Call& call, const Tensor& y) {
   expect_sense(!!y);
-  if (call.fold == Fold::kNone) {
+  if (call.reduce == Reduce::kNone) {
     Product job = product_of(call);
     job.output_scale = call.s;
     job.bias = call.bias;
@@ -177,8 +177,8 @@ void backward(const Kernels& kernels, const Call& call, const Tensor& y, const T
               const Gradients& into) {
   expect_sense(!!dy);
   ask_for_huge_pages(into.weight.data, into.weight.count());
-  if (call.fold == Fold::kLogsumexp) return logsumexp_backward(kernels, call, y, dy, into);
-  if (call.fold == Fold::kSum) return sum_backward(kernels, call, dy, into);
+  if (call.reduce == Reduce::kLogsumexp) return logsumexp_backward(kernels, call, y, dy, into);
+  if (call.reduce == Reduce::kSum) return sum_backward(kernels, call, dy, into);
   product_backward(kernels, call, call.rows_of(dy, call.outputs), into);
 }
 

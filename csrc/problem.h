@@ -95,7 +95,7 @@ struct Weights {
 // y[g] = z[g] * output_scale[g] + bias[g]
 // column_sums[g] = the sum over the group's rows of z[g] * against[g]
 // The scales, the bias and `column_sums` are contiguous, a row for each group. Whatever is null is
-// left out. A narrow y is rounded once, so nothing may add into it.
+// left out. A bfloat16 y is rounded once, so nothing may add into it.
 struct Product {
   Grouping grouping;
   Index inputs, outputs;
@@ -121,7 +121,7 @@ struct OuterProduct {
   Rows x, dy;
   Weights weights;
   const float *r, *s;
-  Address weight_grad;  // If it is narrow, a task must have all the rows of its groups.
+  Address weight_grad;  // If it is bfloat16, a task must have all the rows of its groups.
   Address r_grad, s_grad, bias_grad;
   bool adds_to_first;  // The first matrix of weight_grad already holds a partial sum.
 };

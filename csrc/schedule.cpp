@@ -85,13 +85,13 @@ void run(const Kernels& kernels, OuterProduct job) {
     return;
   }
   const bool only_bias = !job.weight_grad && !job.r_grad && !job.s_grad;
-  if (job.bias_grad && !job.bias_grad.is_narrow() && has_few_routed_rows(job.grouping)) {
+  if (job.bias_grad && !job.bias_grad.is_bfloat16() && has_few_routed_rows(job.grouping)) {
     sum_bias_gradient_in_place(job);
     job.bias_grad = nullptr;
     if (only_bias) return;
   }
   // A task that has all the rows of a matrix can round its part, and so needs no copy in floats.
-  const bool tasks_round = job.weight_grad.is_narrow() && !job.weights.shared;
+  const bool tasks_round = job.weight_grad.is_bfloat16() && !job.weights.shared;
   const WeightCopies copies(job);
   const auto cost = [&](const Grid& grid) {
     Extent task = grid.task_extent();

@@ -1,11 +1,11 @@
-// The steps of a chain, as plain data. src/linstack/_op/chain.py defines what each computes.
+// The steps of a chain, as plain data. src/linstack/_op/reference.py defines what each computes.
 #pragma once
 
 #include "problem.h"
 
 namespace linstack {
 
-// In the order of `Kind` in chain.py.
+// In the order of `StepKind` in src/linstack/_op/description.py.
 enum class Kind {
   kProduct,
   kTransposedProduct,

@@ -154,19 +154,19 @@ struct Tensor {
   }
 
   float* dense_floats(std::initializer_list<Index> shape) const {
-    if (data.is_narrow()) fail("be torch.float32, got torch.bfloat16");
+    if (data.is_bfloat16()) fail("be torch.float32, got torch.bfloat16");
     return dense(shape).floats();
   }
 
   // The data of one or more vectors, as contiguous floats. They are small, so if they are strided
-  // or narrow we add a copy to `copies`.
+  // or bfloat16 we add a copy to `copies`.
   const float* dense_or_copied(std::vector<std::vector<float>>& copies) const {
-    if (is_dense() && !data.is_narrow()) return data.floats();
+    if (is_dense() && !data.is_bfloat16()) return data.floats();
     float* copy = copies.emplace_back(count()).data();
     const Index width = sizes[rank - 1], step = strides[rank - 1];
     for (Index row = 0; row * width < count(); ++row) {
       const Address source = data + row * strides[0];
-      if (data.is_narrow() && step == 1) {  // A compiler can turn this loop into vectors.
+      if (data.is_bfloat16() && step == 1) {  // A compiler can turn this loop into vectors.
         for (Index at = 0; at < width; ++at) *copy++ = widened(source.as<Bfloat>()[at]);
       } else {
         for (Index at = 0; at < width; ++at) *copy++ = (source + at * step).value();

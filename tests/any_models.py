@@ -17,8 +17,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import linstack
-
-from .support import HAS_TORCHSCRIPT
+from tests.support import HAS_TORCHSCRIPT
 
 ROWS = 6
 

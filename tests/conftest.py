@@ -19,10 +19,10 @@ import linstack
 from benchmarks.extensions import load_extension, on_extension, planned_anew
 from benchmarks.gpu.posing import H100, posing_as
 from linstack._backends import cpu
-from linstack._op.spec import Spec
-
-from .forms import FORMS, Form
-from .support import HAS_TORCHSCRIPT, ROOT, SANITIZED, Backend, large_tiles
+from linstack._op.description import Op
+from linstack._torch.notices import say_once
+from tests.forms import FORMS, Form
+from tests.support import HAS_TORCHSCRIPT, ROOT, SANITIZED, Backend, large_tiles
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -45,6 +45,11 @@ PLAIN = ["reference", "aten"] + (["aten-cuda", "auto-cuda"] if HAS_CUDA else ["a
 KERNELS = [f"cpu-{isa}" for isa in NATIVE.instruction_sets()] if NATIVE else []
 if "triton" in linstack.backends():
     KERNELS.append("triton-cuda" if HAS_CUDA else "triton-interpreted")
+# Triton's interpreter is slow, so in `make quick` only its own tests run on it.
+BACKENDS = [
+    pytest.param(name, marks=[pytest.mark.slow] * name.endswith("interpreted"))
+    for name in PLAIN + KERNELS
+]
 # `make sanitize-quick` checks the values of these too.
 PORTABLE = [
     pytest.param(f"portable-{isa}", marks=pytest.mark.thorough)
@@ -75,7 +80,8 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_and_with_nothing_said():
+    say_once.cache_clear()
     torch.manual_seed(0)
 
 
@@ -128,14 +134,14 @@ def _forced(request):
         yield Backend(name, "cuda" if variant == "cuda" else "cpu", variant == "posed")
 
 
-@pytest.fixture(params=PLAIN + KERNELS)
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """Each backend, forced by name."""
     with _forced(request) as forced:
         yield forced
 
 
-@pytest.fixture(params=PLAIN + KERNELS + PORTABLE)
+@pytest.fixture(params=BACKENDS + PORTABLE)
 def backend_or_tile(request):
     """The same, and also the tile shapes of other processors."""
     with _forced(request) as forced:
@@ -168,7 +174,7 @@ def device(request):
 
 class KernelCall(NamedTuple):
     name: str  # such as "forward" or "logsumexp backward"
-    spec: Spec | None  # A chain has none.
+    op: Op | None  # A chain has none.
     last_argument: object
 
 
@@ -179,9 +185,9 @@ def kernel_calls(request):
         request.getfixturevalue("backend")
     calls, watched = [], copy.copy(cpu.EXTENSION)
 
-    def spy(name, run, spec, *arguments):
-        calls.append(KernelCall(f"{spec.epilogue.fold or ''} {name}".strip(), spec, arguments[-1]))
-        run(spec, *arguments)
+    def spy(name, run, op, *arguments):
+        calls.append(KernelCall(f"{op.reduce or ''} {name}".strip(), op, arguments[-1]))
+        run(op, *arguments)
 
     def chain_spy(name, run, *arguments):
         calls.append(KernelCall(name, None, arguments[-1]))
@@ -209,4 +215,4 @@ def form(request):
 @pytest.fixture
 def at_any_cost(monkeypatch):
     """The models of tests are so small that an `Ensemble` would rightly loop over them."""
-    monkeypatch.setattr("linstack._ensemble.mapped.cost.Work.objection", lambda *_: None)
+    monkeypatch.setattr("linstack._ensemble.cost.Work.objection", lambda *_: None)

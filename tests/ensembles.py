@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from linstack import Ensemble
-from linstack._core.journal import journal
-from linstack._ensemble.containers import tensors_in
+from linstack._op.context import journal
+from tests.support import tensors_in
 
 X = torch.linspace(-2, 2, 24).view(6, 4).sin()
 both_forms = pytest.mark.parametrize("stacked", [False, True], ids=["list", "stacked"])

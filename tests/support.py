@@ -2,21 +2,22 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import mmap
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from torch.distributions import Distribution
 from torch.nn import functional as F
 
 import linstack
-from linstack._backends.chain_plan import ChainPlan
-from linstack._backends.kernel_plan import KernelPlan
 
 ROOT = Path(__file__).parent.parent
 # `make sanitize` names the folder of its builds of the extension.
@@ -209,7 +210,7 @@ def large_tiles():
     from linstack._backends.triton import head, shares
     from linstack._backends.triton.tiles import TILES, Tile
 
-    sizes = {"head": Tile(128, 256, 128, 4, 2), "fold": Tile(256, 128, 0, 4, 2)}
+    sizes = {"head": Tile(128, 256, 128, 4, 2), "reduce": Tile(256, 128, 0, 4, 2)}
     tiles = {key: sizes.get(key[0].split()[-1], Tile(128, 64, 32, 4, 2)) for key in TILES}
     with (
         mock.patch.dict(TILES, tiles),
@@ -264,12 +265,26 @@ def plans_behind(y):
 
 def chains_behind(y):
     """The kinds of the steps of each chain in the autograd graph of `y`."""
-    plans = [plan for plan in plans_behind(y) if isinstance(plan, ChainPlan)]
-    return sorted([step.kind for step in plan.chain.steps] for plan in plans)
+    plans = [plan for plan in plans_behind(y) if hasattr(plan, "op") and plan.op.is_chain]
+    return sorted([step.kind for step in plan.op.steps] for plan in plans)
 
 
-def ran_on_a_kernel(y, folds=False):
-    plans = [plan for plan in plans_behind(y) if isinstance(plan, KernelPlan)]
-    if folds:
-        return any(plan.spec.epilogue.fold for plan in plans)
-    return bool(plans or chains_behind(y))
+def ran_on_a_kernel(y, reduces=False):
+    ops = [plan.op for plan in plans_behind(y) if hasattr(plan, "op")]
+    return any(op.reduce or not reduces for op in ops)
+
+
+def tensors_in(value):
+    """All that a model's output holds."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, Distribution) or dataclasses.is_dataclass(value):
+        value = vars(value)
+    items = (
+        value.values()
+        if isinstance(value, Mapping)
+        else value
+        if isinstance(value, (list, tuple))
+        else ()
+    )
+    return [tensor for item in items for tensor in tensors_in(item)]

@@ -12,9 +12,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 import linstack
-
-from .support import run_python
-from .two_processes import (
+from tests.support import run_python
+from tests.two_processes import (
     ANY_MODELS,
     AROUND_A_WRAPPER,
     AROUND_ANY_MODELS,

@@ -8,8 +8,7 @@ import torch
 
 import linstack
 from benchmarks.gpu.rig import rehearsing
-
-from .support import ROOT, run_python
+from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = [getattr(linstack, name) for name in linstack.__all__ if name != "functional"]

@@ -1,24 +1,17 @@
-"""Imports point one way, as docs/architecture.md says."""
+"""Imports point one way, and torch's private names stay in one folder."""
 
 import ast
 import graphlib
+import re
 from importlib.util import resolve_name
 
-from .support import ROOT
+import torch
+
+from tests.support import ROOT
 
 SOURCE = ROOT / "src"
-PARTS = [
-    "_interop",
-    "_ensemble",
-    "_known",
-    "_layers",
-    "functional",
-    "_arguments",
-    "_core",
-    "_backends",
-    "_op",
-    "_torch",
-]
+PARTS = """_accelerate _batch_ensemble _convert _ensemble _members _stored _objects _other_packages
+    _layers functional _arguments _fusing _backends _op _torch""".split()  # noqa: SIM905
 
 
 def _imports():
@@ -44,7 +37,34 @@ def _depth(module):
 
 def test_imports_point_down_and_form_no_cycle():
     imports = _imports()
-    assert "linstack._core.run" in imports["linstack.functional"]
+    assert "linstack._arguments.stacked" in imports["linstack.functional"]
     upward = [(a, b) for a in imports for b in imports[a] if _depth(b) < _depth(a)]
     assert upward == []
     graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_private_names_of_torch_are_used_only_in_one_folder():
+    owners = (
+        torch,
+        torch._C,
+        torch.Tensor,
+        torch.nn.MultiheadAttention(2, 1),
+        torch.nn.modules.module,
+    )
+    private = {name for owner in owners for name in dir(owner) if re.match(r"_[a-z]|_C$", name)}
+    # Torch's manual tells subclasses to override the first two. We use the others for our own.
+    private -= {
+        "_load_from_state_dict",
+        "_save_to_state_dict",
+        "_indices",
+        "_values",
+        "_native",
+        "_new",
+    }
+    found = set()
+    for path in SOURCE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            name = getattr(node, "attr", node.value if isinstance(node, ast.Constant) else None)
+            if isinstance(name, str) and private.intersection(name.split(".")):
+                found.add(path.parent.name if path.parent.name == "_torch" else f"{path}: {name}")
+    assert found == {"_torch"}

@@ -14,9 +14,8 @@ from pathlib import Path
 import pytest
 
 import linstack
-from linstack._backends import cpu
-
-from .support import ROOT, run_python
+from linstack._torch.names import library_with_threads
+from tests.support import ROOT, run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
 
@@ -104,7 +103,7 @@ def test_make_dist_fails_where_the_kernel_does_not_build(tmp_path):
 
 def test_on_windows_the_threads_are_looked_up_in_torch_cpu(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    assert Path(cpu._library_with_threads()).parts[-3:] == ("torch", "lib", "torch_cpu.dll")
+    assert Path(library_with_threads()).parts[-3:] == ("torch", "lib", "torch_cpu.dll")
 
 
 @pytest.mark.parametrize("name", [name for name in linstack.__all__ if name != "functional"])

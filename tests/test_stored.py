@@ -8,9 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import linstack
-
-from .stored_models import Critic, Masked, Translator, train_once
-from .support import ROOT, chains_behind
+from tests.stored_models import Critic, Masked, Translator, train_once
+from tests.support import ROOT, chains_behind
 
 STORED = ROOT / "tests" / "stored"
 WITH_OPTIMIZERS = sorted(STORED.glob("training/*.pt"))

@@ -17,9 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import linstack
-from linstack._ensemble.containers import tensors_in
-
-from .support import ran_on_a_kernel
+from tests.support import ran_on_a_kernel, tensors_in
 
 ROWS = 12  # of the whole batch
 

@@ -91,7 +91,7 @@ def _print_resources(architecture: int, precision: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.counts", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks gpu-counts", description=__doc__)
     add, with_kernels = parser.add_argument, [each for each in CARDS if each >= 80]
     add("tables", nargs="*", help=f"any of {', '.join(PEERS | _MORE_PEERS)}")
     add("--precision", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
@@ -109,7 +109,3 @@ def main() -> None:
     for architecture in options.compile_for:
         for precision in options.precision:
             _print_resources(architecture, precision)
-
-
-if __name__ == "__main__":
-    main()

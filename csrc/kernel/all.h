@@ -5,7 +5,7 @@
 
 // clang-format off
 #include "vector.h"
-#include "narrow.h"
+#include "bfloat16.h"
 #include "exp.h"
 #include "blocks.h"
 #include "pack.h"

@@ -22,7 +22,7 @@ struct RowBatchOf {
   Pointer down[kMost], across[kMost];
 };
 
-// A narrow gradient is summed as floats, in parts of at most this size.
+// A bfloat16 gradient is summed as floats, in parts of at most this size.
 constexpr Index kPartOutputs = 3 * ColumnPanels::kColumns, kPartInputs = 256;
 
 struct OuterScratch {
@@ -56,7 +56,7 @@ class OuterProductTask {
     down_ = {job.dy,      task.outputs,   job.outputs,           job.s,
              sums.s_grad, sums.bias_grad, weights.output_stride, job.inputs};
     across_ = {job.x, inputs, job.inputs, job.r, sums.r_grad, nullptr, weights.input_stride, 1};
-    if (job.weight_grad.is_narrow()) {
+    if (job.weight_grad.is_bfloat16()) {
       down_.weight_grad_stride = inputs.size();
       down_.first_in_weight_grad = task.outputs.begin;
       across_.first_in_weight_grad = inputs.begin;
@@ -95,7 +95,7 @@ class OuterProductTask {
 
  private:
   float* matrix_at(Index matrix) const {
-    if (Pointer(job_.weight_grad).is_narrow()) return scratch_.part;
+    if (Pointer(job_.weight_grad).is_bfloat16()) return scratch_.part;
     return job_.weight_grad ? (job_.weight_grad + matrix * job_.outputs * job_.inputs).floats()
                             : nullptr;
   }
@@ -105,7 +105,7 @@ class OuterProductTask {
     if (!job_.weight_grad || matrices.size() <= 0) return;
     const Index outputs = job_.outputs, inputs = job_.inputs;
     const auto clear_rows = [&](Range rows) {
-      Pointer(job_.weight_grad).is_narrow()
+      Pointer(job_.weight_grad).is_bfloat16()
           ? clear(job_.weight_grad.as<std::uint16_t>(), inputs, rows, task_.inputs)
           : clear(job_.weight_grad.floats(), inputs, rows, task_.inputs);
     };
@@ -182,8 +182,8 @@ class OuterProductTask {
       return add_few_rows(batch);
     const Range down = down_.columns, across = across_.columns;
     const bool packs = down.size() > kTileRows && batch.count > 2;
-    const bool copies = packs || across_.rows.column_stride != 1 || across_.rows.data.is_narrow() ||
-                        (merged_ && across_.scale);
+    const bool copies = packs || across_.rows.column_stride != 1 ||
+                        across_.rows.data.is_bfloat16() || (merged_ && across_.scale);
     const bool fits = !copies || (!packs && batch.count * kMaxColumns <= kPackedFloats);
     const Index width = even_block(across.size(), fits ? kMaxColumns : kBlockColumns, kTileColumns);
     const auto block_at = [&](Index at) { return Range{at, std::min(at + width, across.end)}; };
@@ -291,7 +291,7 @@ class OuterProductTask {
     const bool holds_pairs = kMultipliesPairs && in_pairs_ && packs;
     double* sums = side.bias_grad + batch.group[0] * side.width + chunk.begin;
     // The panels will not do if they hold the rows scaled or rounded.
-    if (merged_ || (holds_pairs && !side.rows.data.is_narrow())) {
+    if (merged_ || (holds_pairs && !side.rows.data.is_bfloat16())) {
       for (Index k = 0; k < batch.count; ++k) add_to_bias_grad(batch, k, chunk);
     } else if (holds_pairs) {
       panels.add_column_sums<true>(depth, chunk.size(), sums);

@@ -6,7 +6,7 @@ LINSTACK_INLINE const float* contiguous(Address source, Index stride, Index size
                                         const float* scale, float* buffer) {
   const float* row = buffer;
   if (stride == 1 || size <= 1) {
-    if (source.is_narrow()) {
+    if (source.is_bfloat16()) {
       for_each_vector(size, [&](Index at, auto part) LINSTACK_ALWAYS {
         store(buffer + at, get(part, source.as<Bfloat>() + at));
       });
@@ -16,7 +16,7 @@ LINSTACK_INLINE const float* contiguous(Address source, Index stride, Index size
   } else if (stride == 0) {
     const Vector value = splat(source.value());
     for (Index at = 0; at < size; at += kLanes) store(buffer + at, value);
-  } else if (source.is_narrow()) {
+  } else if (source.is_bfloat16()) {
     for (Index at = 0; at < size; ++at)
       buffer[at] = linstack::widened(source.as<Bfloat>()[at * stride]);
   } else {
@@ -31,7 +31,7 @@ LINSTACK_INLINE const float* contiguous(Address source, Index stride, Index size
 
 // Whether a row can be read as pairs where it lies.
 inline bool lies_in_pairs(Address source, Index stride, Index size) {
-  return source.is_narrow() && stride == 1 && size % 2 == 0;
+  return source.is_bfloat16() && stride == 1 && size % 2 == 0;
 }
 
 // The same as `contiguous`, but each two neighbours make a pair. An odd last one is paired with 0.
@@ -49,7 +49,7 @@ LINSTACK_INLINE const float* in_pairs(Address source, Index stride, Index size, 
 // `buffer` may be the first row.
 LINSTACK_INLINE const float* interleaved(Address first, Address second, Index size, float* buffer) {
   if (!second) second = {kZeros.values, first.number_size()};
-  if (first.is_narrow()) {
+  if (first.is_bfloat16()) {
     for_each_vector(size, [&](Index at, auto part) LINSTACK_ALWAYS {
       store(buffer + at, paired(Words(get(part, first.as<Bfloat>() + at)),
                                 Words(get(part, second.as<Bfloat>() + at))));

@@ -11,7 +11,7 @@ constexpr Index kDotDepth = 2048;
 constexpr Index kFewOutputs = kLanes / 2;
 
 inline Method cheapest_method(const Product& job, Index rows, Index outputs) {
-  const bool has_float_rows = !job.x.data.is_narrow() && !job.y.data.is_narrow();
+  const bool has_float_rows = !job.x.data.is_bfloat16() && !job.y.data.is_bfloat16();
   if (job.inputs <= kShallowDepth && !job.column_sums && has_float_rows) return Method::kShallow;
   if (outputs <= kFewOutputs && job.inputs >= 2 * kLanes) return Method::kDots;
   // Packing costs about as much as multiplying by a panel or two.
@@ -21,7 +21,7 @@ inline Method cheapest_method(const Product& job, Index rows, Index outputs) {
   return Method::kPacked;
 }
 
-// Where a narrow result takes several blocks of depth, this many of its sums wait as floats.
+// Where a bfloat16 result takes several blocks of depth, this many of its sums wait as floats.
 constexpr Index kSumColumns = 256, kSumFloats = 256 * (kSumColumns + kLine);
 
 struct ProductScratch {
@@ -54,7 +54,7 @@ class ProductTask {
   }
 
  private:
-  static bool is_narrow(Pointer address) { return address.is_narrow(); }
+  static bool is_bfloat16(Pointer address) { return address.is_bfloat16(); }
 
   // Where the rows of a panel lie, at the current block's first columns.
   struct PanelRows {
@@ -79,7 +79,7 @@ class ProductTask {
                   lies_in_pairs(job_.weights.data, job_.weights.input_stride, job_.inputs)));
     const Index most_depth = method == Method::kDots ? kDotDepth : kBlockDepth * (1 + in_pairs_);
     const Index depth = even_block(job_.inputs, most_depth, kLine);
-    const bool keeps_sums = is_narrow(job_.y.data) && job_.inputs > depth;
+    const bool keeps_sums = is_bfloat16(job_.y.data) && job_.inputs > depth;
     const Index most_width = method != Method::kPacked ? kMaxColumns
                              : keeps_sums              ? kSumColumns
                                                        : kBlockColumns;
@@ -158,7 +158,7 @@ class ProductTask {
       if (job_.x.column_stride == 1)
         for (int row = 0; row < following.count; ++row)
           lookahead.add(following.x[row], block.inputs.size());
-      if (is_narrow(job_.y.data) && block.inputs.end == job_.inputs)
+      if (is_bfloat16(job_.y.data) && block.inputs.end == job_.inputs)
         for (int row = 0; row < following.count; ++row)
           lookahead.add(following.y[row], packed.columns);
       lookahead.shorten_to(packed.depth / 4 * ceil_div(packed.columns, kTileColumns));
@@ -174,8 +174,8 @@ class ProductTask {
   // Whether preparing each panel would rival multiplying it, and `sweep_briskly` can spare that.
   bool has_brief_panels(const Packed& packed) const {
     return packed.depth <= 4 * kLine && !job_.input_scale && !job_.column_sums &&
-           job_.x.column_stride == 1 && !kMultipliesPairs && !is_narrow(job_.x.data) &&
-           !is_narrow(job_.y.data);
+           job_.x.column_stride == 1 && !kMultipliesPairs && !is_bfloat16(job_.x.data) &&
+           !is_bfloat16(job_.y.data);
   }
 
   void sweep_briskly(Cursor cursor, const WeightBlock& block, const Packed& packed) {
@@ -211,7 +211,7 @@ class ProductTask {
     for (Index k = 0; k < block.inputs.size(); ++k)
       weights.rows[k] = (block.corner(job_.weights) + k * job_.weights.input_stride).floats();
     weights.seal(block.inputs.size(), block.outputs.size());
-    const auto sweep = is_narrow(block.matrix) ? sweep_in_place<Bfloat> : sweep_in_place<float>;
+    const auto sweep = is_bfloat16(block.matrix) ? sweep_in_place<Bfloat> : sweep_in_place<float>;
     for_each_panel(cursor, block,
                    [&](const Panel& panel, const PanelRows&) { sweep(panel, weights); });
   }
@@ -235,7 +235,7 @@ class ProductTask {
           __builtin_prefetch((following.x[row] + k).floats());
       if (kMultipliesPairs && in_pairs_) {
         sweep_dots<kMultipliesPairs>(panel, columns.as<Bfloat>(), stride, count, depth / 2);
-      } else if (is_narrow(columns)) {
+      } else if (is_bfloat16(columns)) {
         sweep_dots<false>(panel, columns.as<Bfloat>(), stride, count, depth);
       } else {
         sweep_dots<false>(panel, columns.floats(), stride, count, depth);
@@ -318,15 +318,15 @@ class ProductTask {
         if (scale) scale += group * job_.inputs + block.inputs.begin;
         panel.rows[row] = elements(rows.x[row], job_.x.column_stride, block.inputs.size(), scale,
                                    scratch_.rows[row]);
-        float* y = is_narrow(job_.y.data) ? sums + row * sum_stride_ : rows.y[row].floats();
+        float* y = is_bfloat16(job_.y.data) ? sums + row * sum_stride_ : rows.y[row].floats();
         finals[row] = sink_for(group, y, block);
         if (job_.column_sums) panel.sinks[row] = overwrite(scratch_.results[row]);
       }
       sweep(panel, both[now ^ 1]);
       if (job_.column_sums) add_to_column_sums(rows, sinks, block);
-      if (!is_narrow(job_.y.data)) continue;
+      if (!is_bfloat16(job_.y.data)) continue;
       for (int row = 0; row < rows.count && block.inputs.end == job_.inputs; ++row)
-        narrow_row(rows.y[row], finals[row].target, block.outputs.size());
+        round_row(rows.y[row], finals[row].target, block.outputs.size());
       if (block.inputs.size() < job_.inputs) sums += rows.count * sum_stride_;
     }
   }

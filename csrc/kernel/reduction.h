@@ -1,5 +1,5 @@
 // One task of a Reduction. z exists only as a chunk that stays in cache: the product writes it, and
-// it is either folded into y or, for a logsumexp, turned into its gradient and multiplied twice
+// it is either reduced into y or, for a logsumexp, turned into its gradient and multiplied twice
 // more.
 
 constexpr Index kChunkRows = 256, kChunkStride = kChunkColumns + kLine;
@@ -57,7 +57,7 @@ class ReductionTask {
     }
     for_each_chunk([&](bool) {
       compute_z();
-      for (Index row = 0; row < chunk_.count; ++row) fold(chunk_.z[row], chunk_.result[row]);
+      for (Index row = 0; row < chunk_.count; ++row) reduce(chunk_.z[row], chunk_.result[row]);
     });
     for (Index n = results_.begin; job_.logsumexp && n < results_.end; ++n) {
       float *y = row_of(job_.y, n), *sums = row_of(job_.exp_sums, n);
@@ -68,7 +68,7 @@ class ReductionTask {
   }
 
   // For a logsumexp, y holds the largest term so far, and exp_sums the sum relative to it.
-  void fold(const float* z, Index n) const {
+  void reduce(const float* z, Index n) const {
     float* y = row_of(job_.y, n);
     if (!job_.logsumexp)
       return for_each_vector(block_.size(), [&](Index at, auto part) {

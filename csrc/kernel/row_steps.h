@@ -85,13 +85,13 @@ class RowStepsTask {
     return from(rows, group_ - job_.block.groups.begin, row_ - job_.block.rows.begin).data;
   }
 
-  static bool holds_floats(const Rows& rows) { return rows.data && !rows.data.is_narrow(); }
+  static bool holds_floats(const Rows& rows) { return rows.data && !rows.data.is_bfloat16(); }
   Strip strip_of(const Rows& rows) const { return {start_of(rows).floats(), rows.row_stride}; }
 
   void round_into(const Rows& rows, Strip values) const {
     const Address start = start_of(rows);
     for (Index row = 0; row < rows_; ++row)
-      narrow_row(start + row * rows.row_stride, values[row], job_.width);
+      round_row(start + row * rows.row_stride, values[row], job_.width);
   }
 
   // The strips outside the scratch that will be touched next, the most urgent one last.
@@ -133,7 +133,7 @@ class RowStepsTask {
       apply(at, inputs_[at] = in, out, !is_last || !!job_.y.data);
       in = out;
     }
-    if (job_.y.data.is_narrow()) round_into(job_.y, in);
+    if (job_.y.data.is_bfloat16()) round_into(job_.y, in);
   }
 
   void apply(int at, Strip in, Strip out, bool is_result_read) {
@@ -196,7 +196,7 @@ class RowStepsTask {
       }
       gradient = out;
     }
-    if (job_.dx.data.is_narrow()) return round_into(job_.dx, gradient);
+    if (job_.dx.data.is_bfloat16()) return round_into(job_.dx, gradient);
     if (job_.dx.data && gradient.data != strip_of(job_.dx).data)
       affine_forward(area(), strip_of(job_.dx), gradient, {});
   }

@@ -1,7 +1,7 @@
 // Gives each task of a product or an outer product to the code for its operands' storage.
 
-inline bool any_is_narrow(std::initializer_list<Address> operands) {
-  return std::any_of(operands.begin(), operands.end(), [](Address at) { return at.is_narrow(); });
+inline bool any_is_bfloat16(std::initializer_list<Address> operands) {
+  return std::any_of(operands.begin(), operands.end(), [](Address at) { return at.is_bfloat16(); });
 }
 
 template <class Pointer>
@@ -14,16 +14,17 @@ void product_task(const Product& job, const Task& task, void* scratch) {
   if constexpr (kMultipliesPairs) {
     // With so little to multiply for each number of x, making pairs would take longer than it
     // saves.
-    const bool pays = job.inputs >= kLanes && (job.x.data.is_narrow() || job.outputs >= 2 * kLanes);
+    const bool pays =
+        job.inputs >= kLanes && (job.x.data.is_bfloat16() || job.outputs >= 2 * kLanes);
     return pays ? ProductTask<Address>(job, task, own).run() : kAvx512.product(job, task, scratch);
-  } else if (any_is_narrow({job.x.data, job.weights.data, job.y.data, job.against.data})) {
+  } else if (any_is_bfloat16({job.x.data, job.weights.data, job.y.data, job.against.data})) {
     run_product<Address>(job, task, own);
   } else {
     run_product<FloatAddress>(job, task, own);
   }
 }
 
-// Takes each matrix of a narrow gradient part by part, and rounds each part once it has all its
+// Takes each matrix of a bfloat16 gradient part by part, and rounds each part once it has all its
 // rows.
 inline void in_rounded_parts(const OuterProduct& job, const OuterSums& sums, const Task& task,
                              OuterScratch& scratch) {
@@ -46,7 +47,7 @@ inline void in_rounded_parts(const OuterProduct& job, const OuterSums& sums, con
             job.weight_grad + ((group * job.outputs + output) * job.inputs + input);
         const Index size = part.inputs.size();
         for (Index row = 0; row < part.outputs.size(); ++row)
-          narrow_row(corner + row * job.inputs, scratch.part + row * size, size);
+          round_row(corner + row * job.inputs, scratch.part + row * size, size);
       }
     }
   }
@@ -57,7 +58,7 @@ void run_outer_product(const OuterProduct& job, const OuterSums& sums, const Tas
                        OuterScratch& scratch) {
   if constexpr (!kMultipliesPairs)
     if (ran_as_tiny<Pointer>(job, sums, task)) return;
-  if (job.weight_grad.is_narrow()) return in_rounded_parts(job, sums, task, scratch);
+  if (job.weight_grad.is_bfloat16()) return in_rounded_parts(job, sums, task, scratch);
   OuterProductTask<Pointer>(job, sums, task, scratch).run();
 }
 
@@ -68,7 +69,7 @@ void outer_product_task(const OuterProduct& job, const OuterSums& sums, const Ta
     if (std::min(job.inputs, job.outputs) < kLanes)
       return kAvx512.outer_product(job, sums, task, scratch);
     run_outer_product<Address>(job, sums, task, own);
-  } else if (any_is_narrow({job.x.data, job.dy.data, job.weights.data, job.weight_grad})) {
+  } else if (any_is_bfloat16({job.x.data, job.dy.data, job.weights.data, job.weight_grad})) {
     run_outer_product<Address>(job, sums, task, own);
   } else {
     run_outer_product<FloatAddress>(job, sums, task, own);

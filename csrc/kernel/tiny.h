@@ -40,10 +40,10 @@ __attribute__((noinline)) void across_groups(const Product job, const Task task)
           float sum = 0;
           LINSTACK_UNROLL
           for (int k = 0; k < Inputs; ++k)
-            sum += (x + group * job.x.segment_stride + k * job.x.column_stride).value() *
-                   input_scale.of(group)[k] *
-                   (weights + group * job.weights.group_stride + k * job.weights.input_stride)
-                       .value();
+            sum +=
+                (x + group * job.x.segment_stride + k * job.x.column_stride).value() *
+                input_scale.of(group)[k] *
+                (weights + group * job.weights.group_stride + k * job.weights.input_stride).value();
           (y + group * job.y.segment_stride)
               .set(sum * output_scale.of(group)[output] + bias.of(group)[output]);
         }

@@ -55,7 +55,7 @@ inline Packed packed_weights(const Weights& weights, const WeightBlock& block,
   };
   if (lies_in_pairs(first, 1, depth)) {
     pack_columns<!kMultipliesPairs>(packed, ahead, in_place);
-  } else if (kMultipliesPairs || first.is_narrow()) {
+  } else if (kMultipliesPairs || first.is_bfloat16()) {
     pack_columns<false>(packed, 0, converted);
   } else {
     pack_columns<false>(packed, ahead, in_place);

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._torch.calls import surely, untraced
+from .._torch.calls import autocast_dtype, hidden_from_jit_trace, surely
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -70,89 +70,116 @@ def check_member_dim(member_dim: object) -> None:
         raise ValueError(f"member_dim must be 0 or -2, got {member_dim!r}")
 
 
+def check_reduce(reduce: object) -> None:
+    if reduce not in ("sum", "mean", "logsumexp"):
+        raise ValueError(f"expected reduce to be 'sum', 'mean' or 'logsumexp', got {reduce!r}")
+
+
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"expected {name} to be a tensor, got {type(value).__name__}")
 
 
-def check_like_weight(
-    weight: Tensor, x: Tensor, bias: Tensor | None, r: Tensor | None = None, s: Tensor | None = None
-) -> None:
-    for tensor in (x, bias, r, s):
-        if tensor is not None and (tensor.dtype != weight.dtype or tensor.device != weight.device):
-            name = "the input" if tensor is x else "bias" if tensor is bias else "r and s"
+def common_dtype(
+    weight: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    r: Tensor | None = None,
+    s: Tensor | None = None,
+    promotes_input: bool = False,
+) -> torch.dtype:
+    """The one dtype that they all have once autocast, if it is on, has cast them.
+
+    With `promotes_input`, x may also have a dtype that fits into the weight's.
+    """
+    expected = autocast_dtype(weight) or weight.dtype
+    is_promoted = promotes_input and torch.promote_types(x.dtype, weight.dtype) == weight.dtype
+    for name, tensor in (("the input", x), ("bias", bias), ("r and s", r), ("r and s", s)):
+        if tensor is None:
+            continue
+        dtype = (
+            expected
+            if is_promoted and name == "the input"
+            else autocast_dtype(tensor) or tensor.dtype
+        )
+        if dtype != expected or tensor.device != weight.device:
             raise OperandError(
-                f"expected {name} to be {weight.dtype} on {weight.device} like the weight, "
-                f"got {tensor.dtype} on {tensor.device}"
+                f"expected {name} to be {expected} on {weight.device} like the weight, "
+                f"got {dtype} on {tensor.device}"
             )
+    return expected
 
 
-def check_stack_dimension_remains(x: Tensor, index: Tensor) -> None:
-    if index.dim() == 0 or (index.dim() < 2 and x.dim() < 3):
+def check_stack_dimension_remains(x: Tensor, picks: Sequence[int]) -> None:
+    if len(picks) == 0 or (len(picks) < 2 and x.dim() < 3):
         raise ValueError(
             f"reduce needs a stack dimension besides the batch, but an input of shape "
-            f"{tuple(x.shape)} and a stack_subset of shape {tuple(index.shape)} leave none"
+            f"{tuple(x.shape)} and a stack_subset of shape {tuple(picks)} leave none"
         )
 
 
-@untraced
-def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, routed: bool) -> int:
+@hidden_from_jit_trace
+def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, is_routed: bool) -> int:
     """Return the number of stacks, or 0 if no parameter has a stack axis."""
     check_tensor("the input", x)
     check_tensor("weight", weight)
-    if weight.dim() not in (2, 3):
-        raise _shape_error("weight", "(stacks, outputs, inputs) or (outputs, inputs)", weight)
-    *axis, outputs, inputs = weight.shape
     if bias is not None:
         check_tensor("bias", bias)
-        axis = axis or list(bias.shape[:-1][:1])
-        if bias.shape != ((*axis, outputs) if bias.dim() == 2 else (outputs,)):
-            expected = f"({axis[0] if axis else 'stacks'}, {outputs}) or ({outputs},)"
-            raise _shape_error("bias", expected, bias)
-    stacks = axis[0] if axis else 0
-    if axis and stacks == 0:
-        raise OperandError(f"expected at least one stack, got a weight of {tuple(weight.shape)}")
-    if routed and not axis:
+    shape, sizes = x.shape, weight.shape
+    stacks: int | None
+    if len(sizes) == 3:
+        stacks, outputs, inputs = sizes
+    elif len(sizes) == 2:
+        outputs, inputs = sizes
+        stacks = bias.shape[0] if bias is not None and bias.dim() > 1 else None
+    else:
+        raise _shape_error("weight", "(stacks, outputs, inputs) or (outputs, inputs)", weight)
+    if bias is not None and bias.shape != ((stacks, outputs) if bias.dim() == 2 else (outputs,)):
+        expected = f"({'stacks' if stacks is None else stacks}, {outputs}) or ({outputs},)"
+        raise _shape_error("bias", expected, bias)
+    if stacks == 0:
+        raise OperandError(f"expected at least one stack, got a weight of {tuple(sizes)}")
+    if not is_routed:
+        if len(shape) < 2 or shape[-1] != inputs or (stacks and stacks != shape[-2] != 1):
+            raise _shape_error("an input", f"(..., {stacks or 'stacks'} or 1, {inputs})", x)
+    elif stacks is None:
         raise ValueError(
             "stack_subset needs a weight or bias with a stack axis, "
-            f"got a weight of shape {tuple(weight.shape)}"
+            f"got a weight of shape {tuple(sizes)}"
         )
-    if not routed:
-        check_stacked_features(x, stacks, inputs)
-    elif x.dim() < 1 or x.shape[-1] != inputs:
+    elif len(shape) < 1 or shape[-1] != inputs:
         raise _shape_error("an input", f"(..., {inputs})", x)
-    return stacks
+    return stacks or 0
 
 
-@untraced
+@hidden_from_jit_trace
 def check_rank_one(
-    x: Tensor, weight: Tensor | None, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
+    x: Tensor, weight: Tensor, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
 ) -> int:
-    """Return the number of members. Without a weight, r and s give the sizes."""
+    """Return the number of members."""
     check_member_dim(member_dim)
-    for name, value in (("the input", x), ("r", r), ("s", s)):
+    for name, value in (("weight", weight), ("the input", x), ("r", r), ("s", s)):
         check_tensor(name, value)
-    r_shape, s_shape = r.shape, s.shape
+    if bias is not None:
+        check_tensor("bias", bias)
+    shape, r_shape, s_shape = x.shape, r.shape, s.shape
     if len(r_shape) != 2 or r_shape[0] == 0:
         raise _shape_error("r", "(members, inputs) with at least one member", r)
     members, inputs = r_shape
     if len(s_shape) != 2 or s_shape[0] != members:
         raise _shape_error("s", f"({members}, outputs)", s)
-    if weight is not None and weight.shape != (s_shape[1], inputs):
+    if weight.shape != (s_shape[1], inputs):
         expected = f"({s_shape[1]}, {inputs}) for r {tuple(r_shape)} and s {tuple(s_shape)}"
         raise _shape_error("weight", expected, weight)
-    if bias is not None:
-        check_tensor("bias", bias)
-        if bias.shape != s_shape:
-            raise _shape_error("bias", f"{tuple(s_shape)}", bias)
-    if member_dim:
-        check_stacked_features(x, members, inputs)
-    elif x.dim() < 2 or x.shape[-1] != inputs:
-        raise _shape_error("an input", f"(rows, ..., {inputs})", x)
+    if bias is not None and bias.shape != s_shape:
+        raise _shape_error("bias", f"{tuple(s_shape)}", bias)
+    if len(shape) < 2 or shape[-1] != inputs or (member_dim and members != shape[-2] != 1):
+        expected = f"(..., {members} or 1, {inputs})" if member_dim else f"(rows, ..., {inputs})"
+        raise _shape_error("an input", expected, x)
     return members
 
 
-@untraced
+@hidden_from_jit_trace
 def check_routed_rows(x: Tensor, index_shape: Sequence[int]) -> None:
     for rows, picks in zip(reversed(x.shape[:-1]), reversed(index_shape), strict=False):
         if surely(rows != picks) and surely(rows != 1) and surely(picks != 1):
@@ -162,7 +189,7 @@ def check_routed_rows(x: Tensor, index_shape: Sequence[int]) -> None:
             )
 
 
-@untraced
+@hidden_from_jit_trace
 def check_gates(gates: Tensor, x: Tensor, picks: Sequence[int], reduce: str | None) -> None:
     """`picks` is the shape of the index, or has the number of stacks."""
     if reduce != "sum":
@@ -188,7 +215,7 @@ def check_ignore_index(ignore_index: object, is_routed: bool) -> int:
     return ignore_index if isinstance(ignore_index, int) else ignore_index.__index__()
 
 
-@untraced
+@hidden_from_jit_trace
 def check_member_rows(x: Tensor, member: Tensor) -> None:
     if member.dtype == torch.bool:
         raise IndexError("expected member to hold integers, got a mask")
@@ -199,7 +226,7 @@ def check_member_rows(x: Tensor, member: Tensor) -> None:
         )
 
 
-@untraced
+@hidden_from_jit_trace
 def check_images(x: Tensor, r: Tensor, spatial_dims: int) -> None:
     check_tensor("the input", x)
     if x.dim() != spatial_dims + 2 or x.shape[1] != r.shape[1]:
@@ -207,9 +234,8 @@ def check_images(x: Tensor, r: Tensor, spatial_dims: int) -> None:
         raise _shape_error("an input", f"(rows, {r.shape[1]}, {sizes})", x)
 
 
-@untraced
+@hidden_from_jit_trace
 def check_stacked_features(x: Tensor, stacks: int, width: int) -> None:
-    """With `stacks` = 0, x may have any number."""
     check_tensor("the input", x)
-    if x.dim() < 2 or x.shape[-1] != width or (stacks and stacks != x.shape[-2] != 1):
-        raise _shape_error("an input", f"(..., {stacks or 'stacks'} or 1, {width})", x)
+    if x.dim() < 2 or x.shape[-1] != width or stacks != x.shape[-2] != 1:
+        raise _shape_error("an input", f"(..., {stacks} or 1, {width})", x)

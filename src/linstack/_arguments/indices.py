@@ -55,7 +55,8 @@ def positions(
         if least.item() >= 0 and most.item() < size:
             return index.to(device, copy=True)
     try:
-        return _all_positions(size).take(index).to(device)
+        found = _all_positions(size).take(index)
+        return found if device == found.device else found.to(device)
     except IndexError:
         return _looked_up(name, index, size)  # This raises our own error.
 
@@ -74,10 +75,17 @@ def integers(name: str, index: IndexLike, size: int, device: torch.device) -> Te
     return index.long()
 
 
-def maybe_raw_positions(
+def key_for(
     name: str, index: IndexLike, size: int, device: torch.device, mode: Mode
-) -> Tensor:
-    """As `positions`, but integers that are already on the accelerator come back unchecked."""
+) -> Tensor | slice:
+    """What to put in square brackets on an accelerator, in as few launches as can be.
+
+    A slice needs no copy from the host. Integers that are already there come back unchecked.
+    """
+    if isinstance(index, slice) and range(size)[index].step > 0:
+        return index
+    if type(index) is int and -size <= index < size:
+        return slice(index % size, index % size + 1)
     is_ready = type(index) is Tensor and index.dtype in _INTEGERS and index.device == device
     if isinstance(index, Tensor) and is_ready and mode == "eager":
         return index.long()

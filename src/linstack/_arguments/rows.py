@@ -1,79 +1,105 @@
 """Which stack or member gets which rows of a batch."""
 
+import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .._op.reference import group_of_each_row
-from .._op.spec import NO_EPILOGUE, Epilogue, Routing, Spec
-from .._torch.calls import Mode, is_watched, mode_of
-from . import checks, indices
+from .._op.description import Op, Reduction
+from .._torch.calls import Mode, is_traced, unviewed
+from . import checks
+
+Shape: TypeAlias = tuple[int, ...]
 
 
 class Rows(NamedTuple):
-    """The user's input in the layout of `spec`."""
+    """How the user's input becomes the x of an op, and the op's result the user's."""
 
-    spec: Spec
-    x: Tensor
-    # The dimensions that were flattened into dim 0 of x, or None if x is as the user passed it.
-    leading: tuple[int, ...] | None = None
-    routing: Routing | None = None
+    op: Op
+    # The dimensions that make up dim 0 of the op's result, or None if there is just that one.
+    leading: Shape | None = None
+    flattens: bool = False
+    # The shapes to which the input and the index are first expanded, if they are.
+    input_shape: Shape | None = None
+    index_shape: Shape | None = None
+
+    def flattened(self, x: Tensor) -> Tensor:
+        x = x if self.input_shape is None else x.expand(self.input_shape)
+        if not self.flattens:
+            return x
+        kept = 2 if self.op.layout == "stacked" else 1
+        return x.unsqueeze(0) if x.dim() == kept else x.flatten(0, -kept - 1)
+
+    def unflattened(self, y: Tensor) -> Tensor:
+        return y if self.leading is None else unviewed(y.view(*self.leading, *y.shape[1:]))
 
 
-def by_stack(x: Tensor, stacks: int, epilogue: Epilogue = NO_EPILOGUE) -> Rows:
+def by_stack(x: Tensor, stacks: int, reduce: Reduction | None = None) -> Rows:
     """x is (..., stacks or 1, I)."""
-    spec, rank = Spec("stacked", stacks, epilogue=epilogue), x.dim()
-    if rank == 3:
-        return Rows(spec, x)
-    return Rows(spec, x.unsqueeze(0) if rank == 2 else x.flatten(0, -3), x.shape[:-2])
+    op = Op("stacked", stacks, reduce=reduce)
+    return Rows(op) if x.dim() == 3 else Rows(op, x.shape[:-2], flattens=True)
 
 
 def in_blocks(x: Tensor, members: int) -> Rows:
     """x is (N, ..., I), and each member gets a block of dim 0."""
     shape = x.shape
-    run = shape[0] // members
-    run = run + 1 // (run + 1)  # This is max(run, 1), without a branch that a trace would freeze.
+    size = shape[0] // members
+    size = size + 1 // (
+        size + 1
+    )  # This is max(size, 1), without a branch that a trace would freeze.
     if len(shape) == 2:
-        return Rows(Spec("blocked", members, run), x)
-    spec = Spec("blocked", members, run * math.prod(list(shape[1:-1])))
-    return Rows(spec, x.flatten(0, -2), shape[:-1])
+        return Rows(Op("blocked", members, size))
+    op = Op("blocked", members, size * math.prod(list(shape[1:-1])))
+    return Rows(op, shape[:-1], flattens=True)
 
 
 def by_index(
     x: Tensor,
-    stacks: int,
-    index: Tensor,
+    groups: int,
+    picks: Shape,
     mode: Mode,
-    epilogue: Epilogue = NO_EPILOGUE,
+    ignores: bool = False,
+    reduce: Reduction | None = None,
     may_span: bool = False,
 ) -> Rows:
-    """x is (..., I), and `index` broadcasts with its leading dimensions.
+    """x is (..., I), and an index of the shape `picks` broadcasts with its leading dimensions.
 
     With `may_span`, one entry of the routing may stand for all the rows that repeat it.
     """
-    leading, run = x.shape[:-1], 0
-    if mode != "eager" or index.shape != leading:
-        if mode == "eager" and index.shape == leading[-index.dim() :]:
-            run, each = 1, index if may_span else index.expand(leading)
-        else:
-            x, each = broadcast(x, index)
-            leading = x.shape[:-1]
-            run = _run_of(index.shape, leading) if may_span and index.shape != leading else 0
-        index, run = (index, run) if may_span and run else (each, 0)
-    results, terms = (math.prod(list(leading[:-1])), leading[-1]) if epilogue.fold else (0, 0)
-    spec = Spec("routed", stacks, run, results, terms, epilogue)
-    routing = Routing(index.flatten(), is_raw=mode == "eager" and not x.is_cpu)
-    if len(leading) == 1:
-        return Rows(spec, x, routing=routing)
-    return Rows(spec, x.flatten(0, -2) if leading else x[None], leading, routing)
+    shape, is_eager = broadcast_shape(x, picks), mode == "eager"
+    is_for_each_row = is_eager and picks == shape
+    block_rows = _block_rows(picks, shape) if may_span and not is_for_each_row else 0
+    leading = shape[:-1] if reduce else shape
+    results, terms = (math.prod(list(leading)), shape[-1]) if reduce else (0, 0)
+    return Rows(
+        Op("routed", groups, block_rows, reduce, results, terms, ignores),
+        leading=None if len(leading) == 1 else leading,
+        flattens=len(shape) != 1,
+        input_shape=None if is_eager and shape == x.shape[:-1] else (*shape, x.shape[-1]),
+        index_shape=None if is_for_each_row or block_rows else shape,
+    )
 
 
-def _run_of(shape: tuple[int, ...], leading: tuple[int, ...]) -> int:
-    """The `run` of routed rows with an index of this shape, or 0 if no run describes them."""
+def by_member(
+    x: Tensor,
+    members: int,
+    member_dim: int,
+    picks: Shape | None,
+    mode: Mode,
+    may_span: bool = False,
+) -> Rows:
+    """For a rank-1 layer. `picks` is the shape of the index, if the call has one."""
+    if picks is not None:
+        return by_index(x, members, picks, mode, may_span=may_span)
+    return by_stack(x, members) if member_dim else in_blocks(x, members)
+
+
+def _block_rows(shape: tuple[int, ...], leading: tuple[int, ...]) -> int:
+    """The op's `block_rows` for an index of this shape, or 0 if no number describes it."""
     shape, entries = (1,) * (len(leading) - len(shape)) + tuple(shape), math.prod(shape)
     for cut in range(len(leading) + 1):
         if math.prod(shape[:cut]) == entries == math.prod(leading[:cut]):
@@ -83,69 +109,14 @@ def _run_of(shape: tuple[int, ...], leading: tuple[int, ...]) -> int:
     return 0
 
 
-def without_repeats(index: Tensor, x: object) -> Tensor:
-    """Undo an `expand` of the index along each dimension that x has too."""
-    if index.dtype in (torch.int64, torch.int32) and isinstance(x, Tensor):
-        for dim in range(-min(index.dim(), x.dim() - 1), 0):
-            if index.stride(dim) == 0 and 1 < index.shape[dim] == x.shape[dim - 1]:
-                index = index.narrow(dim, 0, 1)
-    return index
-
-
-def broadcast(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of both in which each row of x has its own entry of `index`."""
-    *rows, width = x.shape
-    if not is_watched() and rows and len(rows) == index.dim():  # The usual cases, in less time.
-        if index.shape == tuple(rows):
-            return x, index
-        if rows[-1] == 1 and index.shape[:-1] == tuple(rows[:-1]):
-            return x.expand(*index.shape, width), index
-    checks.check_routed_rows(x, index.shape)
-    index = torch.broadcast_tensors(index, index.new_empty(()).expand(x.shape[:-1]))[0]
-    return x.expand(*index.shape, x.shape[-1]), index
-
-
-def by_member(
-    x: Tensor,
-    members: int,
-    member: indices.IndexLike,
-    member_dim: int,
-    mode: Mode,
-    may_span: bool = False,
-) -> Rows:
-    """x is (N, ..., I), and `member` names one member for all of it, or one for each of the N."""
-    if isinstance(member, Tensor):
-        is_valid = mode == "eager" and member.dtype == torch.int64 and member.shape == x.shape[:1]
-    else:
-        is_valid = type(member) is int
-    if member_dim or not is_valid:
-        member = checked_member(x, member, member_dim)
-    index = indices.positions("member", member, members, x.device, mode)
-    spec, leading = Spec("routed", members), x.shape[:-1]
-    if len(leading) == 1:
-        return Rows(spec, x, routing=Routing(index.expand(leading)))
-    if may_span:
-        spec = Spec("routed", members, math.prod(leading) // index.numel())
-        return Rows(spec, x.flatten(0, -2), leading, Routing(index.flatten()))
-    index = index[(..., *[None] * (len(leading) - 1))]
-    return Rows(spec, x.flatten(0, -2), leading, Routing(index.expand(leading).flatten()))
-
-
-def checked_member(x: Tensor, member: indices.IndexLike, member_dim: int) -> Tensor:
-    if member_dim:
-        raise ValueError(f"member needs member_dim=0, got member_dim={member_dim}")
-    member = member if isinstance(member, Tensor) else indices.as_tensor("member", member)
-    checks.check_member_rows(x, member)
-    return member
-
-
-def member_of_each_row(
-    rows: int, members: int, device: torch.device, member: indices.IndexLike | None = None
-) -> Tensor:
-    """The member that gets each entry of dim 0 of a batch."""
-    x = torch.empty(rows, 1, device=device)
-    found = in_blocks(x, members) if member is None else by_member(x, members, member, 0, mode_of())
-    return group_of_each_row(found.spec, x, found.routing)
+def broadcast_shape(x: Tensor, picks: Shape) -> Shape:
+    """That of the rows of x, once each has its own entry of an index of the shape `picks`."""
+    checks.check_routed_rows(x, picks)
+    if is_traced():  # A trace must not depend on which sizes happen to be 1.
+        empty = x.new_empty(())
+        return torch.broadcast_tensors(empty.expand(picks), empty.expand(x.shape[:-1]))[0].shape
+    pairs = itertools.zip_longest(reversed(x.shape[:-1]), reversed(picks), fillvalue=1)
+    return tuple([own if count == 1 else count for own, count in pairs][::-1])
 
 
 def on_nested(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._op import caches
+from .._op.memo import bounded
 
 # Torch does not tell the memory of every kind of device. This is that of a small card.
 _ASSUMED_MEMORY = 8 << 30
@@ -21,7 +21,7 @@ class Card(NamedTuple):
         return self.memory // 8
 
 
-@caches.bounded
+@bounded
 def card_of(device: torch.device) -> Card | None:
     """None for a CPU."""
     return described(device)

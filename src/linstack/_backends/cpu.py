@@ -5,15 +5,16 @@ import functools
 import importlib
 import math
 import os
-import sys
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from .._op.spec import Signature, Spec
+from .._op.description import Op
 from .._torch.calls import surely
-from .kernel_plan import KernelPlan
+from .._torch.names import library_with_threads
+from .layer_plan import LayerPlan
+from .operands import Signature
 
 
 class Extension:
@@ -27,7 +28,7 @@ class Extension:
             )
         if not usable:
             raise ImportError("this processor has neither AVX2 with FMA nor NEON")
-        library = ctypes.CDLL(_library_with_threads())
+        library = ctypes.CDLL(library_with_threads())
         addresses = [
             ctypes.cast(function, ctypes.c_void_p).value
             for function in (library.torch_parallel_for, library.torch_get_num_threads)
@@ -40,13 +41,6 @@ class Extension:
         self.chain_forward = functools.partial(native.chain_forward, index)
         self.chain_backward = functools.partial(native.chain_backward, index)
         self.still_holds = native.still_holds
-
-
-def _library_with_threads() -> str:
-    if sys.platform == "win32":
-        # Windows does not look for a symbol in the libraries that a library depends on.
-        return os.path.join(os.path.dirname(torch.__file__), "lib", "torch_cpu.dll")
-    return torch._C.__file__
 
 
 def _load() -> Extension | str:
@@ -100,17 +94,17 @@ def loses_in_bfloat16(rows: int, matrices: int, outputs: int, inputs: int) -> bo
     return has_full_tiles and surely(rows * outputs * inputs >= 1 << 24)
 
 
-def pays(spec: Spec, signature: Signature) -> bool:
+def pays(op: Op, signature: Signature) -> bool:
     """Whether "auto" should pick the kernel."""
     *matrices, outputs, inputs = signature.weight_shape
-    rows = signature.x_shape[0] * (spec.groups if spec.layout == "stacked" else 1)
+    rows = signature.x_shape[0] * (op.groups if op.layout == "stacked" else 1)
     is_narrow = signature.dtype == torch.bfloat16
     return takes(signature.dtype, signature.device) and not (
         is_narrow and loses_in_bfloat16(rows, math.prod(matrices), outputs, inputs)
     )
 
 
-def refusal(spec: Spec, signature: Signature) -> str | None:
+def refusal(op: Op, signature: Signature) -> str | None:
     # No shape is declined: the kernel has a method for each kind, and its own rule for choosing.
     if takes(signature.dtype, signature.device):
         return absence()
@@ -118,8 +112,8 @@ def refusal(spec: Spec, signature: Signature) -> str | None:
     return f"it expects torch.bfloat16 or torch.float32 on cpu, got {got}"
 
 
-def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
+def plan(op: Op, signature: Signature, is_forced: bool) -> LayerPlan:
     assert isinstance(EXTENSION, Extension)
-    found = KernelPlan(spec, signature, EXTENSION)
+    found = LayerPlan(op, signature, EXTENSION)
     found.backend = "cpu"
     return found

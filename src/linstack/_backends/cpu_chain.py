@@ -20,14 +20,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._op.chain import PRODUCTS, Chain, Kind, Tensors
+from .._op.description import PRODUCTS, Op, Routing, StepKind, Tensors
+from .._op.plan import Needed
 from . import cpu
-from .chain_plan import ChainPlan, Results
+from .chain_plan import ChainPlan
 
 # These two are the kernel's `kMostRowSteps` and `kWidestRow`.
 MOST_STEPS_IN_A_ROW = 8
 WIDEST_ROW = 8192
-_CODES = {kind: code for code, kind in enumerate(typing.get_args(Kind))}
+_CODES = {kind: code for code, kind in enumerate(typing.get_args(StepKind))}
 
 
 class _Product(NamedTuple):
@@ -41,23 +42,24 @@ class _Keeping(NamedTuple):
 
 
 class CpuChainPlan(ChainPlan):
-    def __init__(self, chain: Chain, x: Tensor, tensors: Tensors) -> None:
-        super().__init__(chain, x, tensors)
-        may_round = float(chain.autocast_result is not None or x.dtype == torch.bfloat16)
-        in_blocks = chain.member_dim == 0
+    backend = "cpu"
+
+    def __init__(self, op: Op, x: Tensor, tensors: Tensors) -> None:
+        super().__init__(op, x, tensors)
+        may_round = float(op.result_dtype is not None or x.dtype == torch.bfloat16)
+        in_blocks = op.layout == "blocked"
         self._codes = tuple(
             (_CODES[step.kind], may_round if step.kind in PRODUCTS else step.number, in_blocks)
-            for step in chain.steps
+            for step in op.steps
         )
         self._products: list[_Product] = []
         for position, width in self.product_widths.items():
-            floats = self.rows * chain.groups * (width if width < 16 else (width + 15) // 16 * 16)
-            self._products.append(_Product(floats, _reach(chain, position)))
-        self._keeps_nothing = (False,) * len(self._products)
-        self._keepings: dict[tuple[bool, ...], _Keeping] = {}
-        self._is_grouped = x.dim() == 3 if chain.member_dim else x.dim() == 2 and chain.groups == 1
+            floats = self.rows * op.groups * (width if width < 16 else (width + 15) // 16 * 16)
+            self._products.append(_Product(floats, _reach(op, position)))
+        self._keepings: dict[Needed, _Keeping] = {(): _Keeping((False,) * len(self._products), 0)}
+        self._is_grouped = x.dim() == 2 and op.groups == 1 if in_blocks else x.dim() == 3
 
-    def _keeping(self, needed: tuple[bool, ...]) -> _Keeping:
+    def _keeping(self, needed: Needed) -> _Keeping:
         if needed not in self._keepings:
             lowest = needed.index(True) - 1 if True in needed else math.inf
             flags = tuple(lowest <= product.reach for product in self._products)
@@ -65,45 +67,37 @@ class CpuChainPlan(ChainPlan):
             self._keepings[needed] = _Keeping(flags, floats)
         return self._keepings[needed]
 
-    def empty_kept(self, x: Tensor, needed: tuple[bool, ...]) -> Tensor:
+    def empty_kept(self, like: Tensor, needed: Needed) -> Tensor:
         # The allocator keeps one large block from step to step. It would give several smaller ones
         # back to the system, and their page faults can take a third of a step.
-        return x.new_empty_strided((self._keeping(needed).floats,), (1,), dtype=torch.float32)
-
-    def infer(self, x: Tensor, tensors: Tensors) -> Tensor:
-        y = rows = x.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
-        if not self._is_grouped:
-            x, rows = self.chain.grouped(x), self.chain.grouped(y)
-        extension: Any = cpu.EXTENSION
-        extension.chain_forward(self._codes, x, tensors, self._keeps_nothing, None, rows)
-        return y
+        return like.new_empty_strided((self._keeping(needed).floats,), (1,), dtype=torch.float32)
 
     def forward(
-        self, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
-    ) -> tuple[Tensor, Tensor]:
-        y = rows = self.empty_result(x)
-        kept = self.empty_kept(x, needed)
+        self, x: Tensor, tensors: Any, routing: Routing | None, needed: Needed
+    ) -> tuple[Tensor, Tensor | None]:
+        y = rows = self.result.allocated(x)
+        kept = self.empty_kept(x, needed) if needed else None
         if not self._is_grouped:
-            x, rows = self.chain.grouped(x), self.chain.grouped(y)
+            x, rows = self.op.grouped(x), self.op.grouped(y)
         extension: Any = cpu.EXTENSION
         extension.chain_forward(self._codes, x, tensors, self._keepings[needed].flags, kept, rows)
         return y, kept
 
     def backward(
-        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: tuple[bool, ...]
-    ) -> Results:
+        self, x: Any, tensors: Any, routing: Routing | None, kept: Any, dy: Tensor, needed: Needed
+    ) -> list[Tensor | None]:
         gradients = self.empty_gradients(x, needed)
-        dx, grouped = gradients[0], self.chain.grouped
+        dx, grouped = gradients[0], self.op.grouped
         if not self._is_grouped:
             x, dy, dx = grouped(x), grouped(dy), None if dx is None else grouped(dx)
         call = self._codes, x, tensors, self._keeping(needed).flags, kept.contiguous()
         extension: Any = cpu.EXTENSION
-        extension.chain_backward(*call, dy, dx, gradients[1:])
+        extension.chain_backward(*call, dy, dx, tuple(gradients[1:]))
         return gradients
 
 
-def _reach(chain: Chain, product: int) -> int:
-    kinds = [step.kind for step in chain.steps]
+def _reach(op: Op, product: int) -> int:
+    kinds = [step.kind for step in op.steps]
     for position in range(product + 1, len(kinds)):
         if kinds[position] in PRODUCTS:
             return position

@@ -1,80 +1,71 @@
-"""The plan of a call on a kernel. The plan allocates the results, and the kernel fills them."""
+"""What the plans of layers and of chains have in common: they allocate, and a kernel fills."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._op.plan import Plan
-from .._op.spec import Gradients, Operands, Signature, Spec
-from . import composed, results
-from .aten.product import Product, product
+from .._op import reference
+from .._op.description import Op, Routing, Tensors
+from .._op.plan import Needed, Plan
+from .aten.product import Product
 
 
-class Kernel(Protocol):
-    """Code that computes a `Spec` outside autograd. The operands may have any strides."""
+class Blank(NamedTuple):
+    """A tensor that is yet to be allocated."""
 
-    def forward(self, spec: Spec, operands: Operands, y: Tensor, /) -> None:
-        """Fill y."""
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
 
-    def backward(
-        self, spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients, /
-    ) -> None:
-        """Fill the gradients that are not None. Only a logsumexp gets y, which is contiguous."""
-
-
-class SpecPlan(Plan):
-    """What the plans of a `Spec` have in common, in eager and in compiled code."""
-
-    def __init__(self, spec: Spec, signature: Signature) -> None:
-        self.spec, self.signature = spec, signature
-        outputs = signature.weight_shape[-2]
-        self.shapes = signature.x_shape, signature.weight_shape, (spec.groups, outputs)
-        self.gradient_forms = results.forms_of_gradients(spec, signature)
-        # The backward pass of a logsumexp recomputes the product, and divides by the result.
-        self.keeps_operands = spec.epilogue.fold is not None
-        self.keeps_result = spec.epilogue.fold == "logsumexp"
-
-    def plain(self, operands: Operands) -> Tensor:
-        return composed.in_full(product, self.spec, operands)
+    def allocated(self, like: Tensor) -> Tensor:
+        """On the device of `like`. Naming the dtype would take a quarter longer."""
+        shape, strides, dtype = self
+        if dtype is like.dtype:
+            return like.new_empty_strided(shape, strides)
+        return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
-class KernelPlan(SpecPlan):
-    """With `in_torch`, eager calls run that under autograd, and only compiled ones the kernel."""
+def blank(shape: Sequence[int], dtype: torch.dtype, by_group: bool = False) -> Blank:
+    """Contiguous, except that `by_group` puts dim -2 outermost in memory."""
+    dims = list(range(len(shape)))
+    if by_group:
+        dims.insert(0, dims.pop(-2))
+    strides, stride = [1] * len(shape), 1
+    for dim in reversed(dims):
+        strides[dim], stride = stride, stride * shape[dim]
+    return Blank(tuple(shape), tuple(strides), dtype)
 
-    backend = "aten"  # Another backend writes its own name into its plans.
 
-    def __init__(
-        self, spec: Spec, signature: Signature, kernel: Kernel, in_torch: Product | None = None
-    ) -> None:
-        super().__init__(spec, signature)
-        self.kernel, self.in_torch = kernel, in_torch
-        self._result = results.form_of_result(spec, signature)
+def transposed_blank(shape: Sequence[int], dtype: torch.dtype) -> Blank:
+    *outer, rows, columns = blank((*shape[:-2], shape[-1], shape[-2]), dtype).strides
+    return Blank(tuple(shape), (*outer, columns, rows), dtype)
 
-    def forward(self, operands: Operands) -> Tensor:
-        (shape, strides), dtype = self._result
-        y = operands.x.new_empty_strided(shape, strides, dtype=dtype)
-        self.kernel.forward(self.spec, operands, y)
-        return y
 
-    def backward(
-        self, operands: Operands, y: Tensor | None, dy: Tensor, needed: Sequence[bool]
-    ) -> Gradients:
-        if y is not None:
-            # A saved-tensor hook may have changed the strides. They decide the order of each sum,
-            # and the product must come out exactly as it did in the forward pass.
-            x = _with_strides(operands.x, self.signature.x_strides)
-            weight = _with_strides(operands.weight, self.signature.weight_strides)
-            operands, y = operands._replace(x=x, weight=weight), y.contiguous()
-        gradients = results.empty_gradients(
-            operands.x, self.gradient_forms, needed, self.spec.mixed
-        )
-        self.kernel.backward(self.spec, operands, y, dy, gradients)
+class KernelPlan(Plan):
+    """Its results have the same shapes and strides on every backend."""
+
+    backend = "aten"
+    op: Op
+    # If this is set, eager calls run it under autograd, and only compiled ones the kernel.
+    in_torch: Product | None = None
+    dropouts: Sequence[int] = ()  # The positions of these steps.
+    result: Blank
+    gradients: list[Blank | None]  # That of x, and then that of each tensor.
+
+    def with_noise(self, x: Tensor, tensors: Tensors) -> Tensors:
+        """`tensors`, with a mask or a seed for each dropout from torch's generator."""
+        return tensors
+
+    def empty_kept(self, like: Tensor, needed: Needed) -> Tensor | None:
+        return None
+
+    def empty_gradients(self, like: Tensor, needed: Needed) -> list[Tensor | None]:
+        gradients: list[Any] = list(self.gradients)
+        for at, need in enumerate(needed):
+            gradients[at] = gradients[at].allocated(like) if need else None
         return gradients
 
-
-def _with_strides(saved: Tensor, strides: tuple[int, ...]) -> Tensor:
-    if saved.stride() == strides or saved.dim() != len(strides):
-        return saved
-    distinct = saved[tuple(slice(None if stride else 1) for stride in strides)]
-    return saved.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(saved.shape)
+    def plain(self, x: Tensor, tensors: Any, routing: Routing | None) -> Tensor:
+        return reference.plain(self.op, x, tensors, routing)

@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from .._arguments import checks, rows, subsets
-from .._arguments.casts import promoted
+from .._arguments import checks, subsets
 from .._arguments.indices import IndexLike
-from .._core.convolution import Geometry, plain_scaled, rank_one_convolution, weight_factors
+from .._arguments.routes import member_of_each_row
+from .._backends.aten.convolution import (
+    Geometry,
+    plain_scaled,
+    rank_one_convolution,
+    weight_factors,
+)
 from .._op.reference import gathered
-from .._op.spec import Operands
 from .._torch.calls import any_autocast_enabled, mode_of
 from .._torch.modules import attributes, bare_weight
 from .rank_one import RankOneLayer, in_dtype_of, observed
@@ -82,25 +86,23 @@ class _BatchConv(RankOneLayer):
         r, s, x = in_dtype_of(
             next(conv.parameters(), None) if weight is None else weight, r, s, inputs
         )
-        x = promoted(x, r.dtype)
+        x = x.to(r.dtype) if torch.promote_types(x.dtype, r.dtype) == r.dtype else x
         mode = mode_of(x, weight, r, s, bias)
         is_eager = mode == "eager" and not any_autocast_enabled()
         is_fast = weight is not None and is_eager and x.numel() and not x.is_complex()
         geometry = _geometry(conv) if is_fast else None
-        picked = None
-        if member is not None and not x.is_cpu:
-            picked = subsets.of_members(x, member, 0, mode, r, s, bias)
+        picked = None if member is None else subsets.of_members(x, member, 0, mode, r, s, bias)
         if picked is not None:
             r, s, bias = picked
         elif geometry is None or member is not None or len(x) % len(r):
-            index = rows.member_of_each_row(x.shape[0], r.shape[0], x.device, member)
+            _, index = member_of_each_row(x.new_empty(x.shape[0], 1), r.shape[0], member)
             index = index[:1] if geometry and isinstance(member, int) else index
             r, s, bias = gathered(index, r, s, bias)
         if weight is None or geometry is None:
             y = conv(plain_scaled(x, r), **options)
             return plain_scaled(y, s.to(y.dtype), None if bias is None else bias.to(y.dtype))
-        checks.check_like_weight(weight, x, bias, r, s)
-        return rank_one_convolution(Operands(x, weight, r, s, bias), geometry)
+        checks.common_dtype(weight, x, bias, r, s)
+        return rank_one_convolution(x, weight, r, s, bias, geometry)
 
     def extra_repr(self) -> str:
         names = "in_channels", "out_channels", "kernel_size", "num_estimators", "stride"

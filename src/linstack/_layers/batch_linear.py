@@ -6,8 +6,8 @@ from torch.types import Device
 
 from .._arguments import checks, rows
 from .._arguments.indices import IndexLike
-from .._op.reference import gathered, group_of_each_row
-from .._torch.calls import mode_of, unviewed
+from .._arguments.routes import checked_member, member_of_each_row
+from .._op.reference import gathered
 from .._torch.modules import attributes, bare_weight
 from ..functional import batch_linear
 from .rank_one import RankOneLayer, in_dtype_of, observed
@@ -110,16 +110,19 @@ class BatchLinear(RankOneLayer):
             return rows.on_nested(lambda padded: self._forward_through_child(padded, member), x)
         r, s, bias = self.r_group, self.s_group, self.bias
         r, s, x = in_dtype_of(next(self.linear.parameters(), None), r, s, x)
-        members = checks.check_rank_one(x, None, r, s, bias, self.member_dim)
+        # The child may have no weight that can be read, so the check gets one that fits r and s.
+        fitting = r.new_empty(()).expand(s.shape[-1], r.shape[-1])
+        members = checks.check_rank_one(x, fitting, r, s, bias, self.member_dim)
         if member is not None:
-            batch = rows.by_member(x, members, member, self.member_dim, mode_of(x))
+            member = checked_member(x, member, self.member_dim)
+        if self.member_dim:
+            batch = rows.by_stack(x, members)
         else:
-            batch = rows.by_stack(x, members) if self.member_dim else rows.in_blocks(x, members)
-        if batch.spec.layout != "stacked":
-            r, s, bias = gathered(group_of_each_row(batch.spec, batch.x, batch.routing), r, s, bias)
-        z = self.linear(batch.x * r)
-        y = z * s.to(z.dtype) if bias is None else z * s.to(z.dtype) + bias.to(z.dtype)
-        return y if batch.leading is None else unviewed(y.view(*batch.leading, *y.shape[1:]))
+            batch, index = member_of_each_row(x, members, member)
+            r, s, bias = gathered(index, r, s, bias)
+        z = self.linear(batch.flattened(x) * r)
+        y = z * s.to(z.dtype)
+        return batch.unflattened(y if bias is None else y + bias.to(z.dtype))
 
     def extra_repr(self) -> str:
         text = (

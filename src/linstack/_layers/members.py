@@ -1,6 +1,6 @@
-"""What it means for a layer to have members."""
+"""What it means for a module to have members."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -10,20 +10,10 @@ class HasMembers(nn.Module):
     """A layer whose own parameters and buffers, not its children's, have a row for each member."""
 
     count_attribute: ClassVar[str] = "n_stacks"
-    # An `Ensemble` has the members' tensors in its children. See the next two methods.
-    _holds_whole_models: ClassVar[bool] = False
 
     @property
     def member_count(self) -> int:
         return getattr(self, self.count_attribute)
-
-    def _inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
-        """The stacked tensors inside it, each with its module and name."""
-        return ()
-
-    def _owners(self) -> dict[Tensor, int]:
-        """The tensors inside it that belong to a single member, each with that member."""
-        return {}
 
     def reset_parameters(self) -> None:
         raise NotImplementedError
@@ -43,6 +33,32 @@ class HasMembers(nn.Module):
         for name, own in own_tensors(self).items():
             check_stored_count(prefix + name, state_dict.get(prefix + name), own)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class HoldsModels(HasMembers):
+    """What the functions for members ask of an `Ensemble`, whose members are whole models."""
+
+    def _inner_tensors(self) -> Iterable[tuple[nn.Module, str, Tensor]]:
+        """The stacked tensors inside it, each with its module and name."""
+        raise NotImplementedError
+
+    def _owners(self) -> dict[Tensor, int]:
+        """The tensors inside it that belong to a single member, each with that member."""
+        raise NotImplementedError
+
+    def _view(self, positions: Sequence[int]) -> nn.Module:
+        """An ensemble of some of the same modules."""
+        raise NotImplementedError
+
+    def _keep(self, positions: Sequence[int]) -> None:
+        """Hold only these members. One that comes again is copied, but for what is shared."""
+        raise NotImplementedError
+
+
+class WrapsModel(nn.Module):
+    """What the functions for members know of a `BatchEnsemble`."""
+
+    core_model: nn.Module
 
 
 def check_stored_count(key: str, stored: object, own: Tensor) -> None:

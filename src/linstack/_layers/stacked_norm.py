@@ -12,10 +12,12 @@ from torch.types import Device
 
 from .._arguments.checks import OperandError, check_count, check_routed_rows, check_stacked_features
 from .._arguments.indices import IndexLike, positions
-from .._core import chains
-from .._op.chain import norm_layer
+from .._fusing import chains
+from .._fusing.steps import norm
+from .._op.description import Members
 from .._torch.calls import mode_of, never_compiled, unviewed
 from .._torch.modules import attributes
+from .._torch.process import follow_new_children
 from .members import HasMembers
 
 
@@ -87,7 +89,8 @@ class StackedLayerNorm(_StackedNorm, nn.LayerNorm):
             input = input.expand(*torch.broadcast_shapes(input.shape[:-1], index.shape), -1)
             weight, bias = (t if t is None else t[index] for t in (weight, bias))
         elif type(input) is Tensor and not chains.obstacle(input):
-            layer, tensors = norm_layer(self.eps, width, weight, bias, self.n_stacks)
+            members = Members("stacked", broadcasts=True, groups=self.n_stacks)
+            layer, tensors = norm(width, weight, bias, self.eps, members)
             if (fused := chains.run_first((layer,), input, tensors)[1]) is not None:
                 return fused
         x = self._for_every_stack(input, width) if stack_subset is None else input
@@ -213,7 +216,7 @@ class StackedBatchNorm1d(_StackedNorm, nn.BatchNorm1d):
 @functools.cache
 def _guard_against_sync_batch_norm() -> None:
     # The hook sees modules that are still being built, on which Dynamo would fail.
-    nn.modules.module.register_module_module_registration_hook(never_compiled(_keep_stacked_norm))
+    follow_new_children(never_compiled(_keep_stacked_norm))
 
 
 def _keep_stacked_norm(parent: nn.Module, name: str, new: nn.Module | None) -> Any:

@@ -1,120 +1,116 @@
-"""A plan runs one kind of call, forward and backward. One `autograd.Function` serves them all."""
+"""A plan runs one op on tensors of given shapes. One `autograd.Function` serves all plans."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.calls import bare_apply, is_lazy_zero, mode_of, without_autocast
-from .spec import Gradients, Operands
+from .description import Routing, Tensors
+
+# For x, and then for each tensor, whether its gradient is needed.
+Needed: TypeAlias = tuple[bool, ...]
 
 
 class Plan:
-    """A forward and a backward pass that are written by hand. It holds no tensors."""
+    """A forward and a backward pass outside autograd. It holds no tensors."""
 
-    # The shapes of x, the weight and the bias.
-    shapes: tuple[Sequence[int], Sequence[int], Sequence[int]]
-    # Unless this is set, x and the weight are kept only if a gradient of the product needs them,
-    # and the bias never is. As with `nn.Linear`, what is not kept may be changed in place.
-    keeps_operands = False
+    # The shape of x, and then that of each tensor or None.
+    shapes: Sequence[Sequence[int] | None]
+    # The positions of the tensors of which `saved` gives a copy.
+    copied: Sequence[int] = ()
+    # If this is set, the backward pass gets the result as `kept`.
     keeps_result = False
     # Whether the passes call operators, for which torch's dispatcher unwraps any kind of tensor.
     calls_operators = False
-    # A plan that serves a single call may have a list of its own here. Autograd saves the tensors
-    # that `forward` leaves in it, and puts them back for the time of `backward`.
-    kept: list[Tensor] = []  # noqa: RUF012
 
-    def forward(self, operands: Operands) -> Tensor:
+    def forward(
+        self, x: Tensor, tensors: Any, routing: Routing | None, needed: Needed
+    ) -> tuple[Tensor, Tensor | None]:
+        """The result, and what else the backward pass will get as `kept`.
+
+        `needed` is empty if no backward pass can follow.
+        """
         raise NotImplementedError
+
+    def saved(self, x: Tensor, tensors: Any, needed: Needed) -> Sequence[Tensor | None]:
+        """What the backward pass gets for x and for each tensor.
+
+        As with torch's layers, users may change in place whatever is None here, or a copy.
+        """
+        return x, *tensors
 
     def backward(
-        self, operands: Operands, y: Tensor | None, dy: Tensor, needed: Sequence[bool]
-    ) -> Gradients:
-        """`needed` has a flag for each field of `Gradients`."""
+        self, x: Any, tensors: Any, routing: Routing | None, kept: Any, dy: Tensor, needed: Needed
+    ) -> Sequence[Tensor | None]:
+        """The gradient of x, and then that of each tensor."""
         raise NotImplementedError
 
-    def plain(self, operands: Operands) -> Tensor:
+    def plain(self, x: Tensor, tensors: Any, routing: Routing | None) -> Tensor:
         """What `forward` computes, in operators that autograd and transforms can follow."""
         raise NotImplementedError
 
 
 class _Planned(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *fields: Any) -> Tensor:
-        x, weight, r, s, bias, routing = operands = Operands(*fields)
-        y = plan.forward(operands)
-        _, for_x, for_weight, for_r, for_s, _, _ = ctx.needs_input_grad
-        keeps_both = plan.keeps_operands or for_r or for_s
-        ctx.save_for_backward(
-            x if keeps_both or for_weight else None,
-            weight if keeps_both or for_x else None,
-            r,
-            s,
-            bias if plan.keeps_operands else None,
-            y if plan.keeps_result else None,
-            *plan.kept,
-        )
-        if plan.kept:
-            plan.kept.clear()
+    def forward(
+        ctx: Any, plan: Plan, routing: Routing | None, x: Tensor, *tensors: Tensor | None
+    ) -> Tensor:
+        needed = ctx.needs_input_grad[2:]
+        y, kept = plan.forward(x, tensors, routing, needed)
+        ctx.save_for_backward(*plan.saved(x, tensors, needed), y if plan.keeps_result else kept)
         ctx.plan, ctx.routing = plan, routing
+        ctx.originals = [(at, tensors[at]) for at in plan.copied] if plan.copied else ()
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor) -> Tensors:
         if is_dynamo_compiling():  # Compiled code has started the backward pass of an eager call.
             return torch.compiler.disable(_Planned.backward)(ctx, dy)
-        x, weight, r, s, bias, y, *kept = ctx.saved_tensors
-        plan, needed = ctx.plan, ctx.needs_input_grad[1:6]
+        plan, saved, needed = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        x, tensors = saved[0], saved[1:-1]
         is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
-        replays = torch.is_grad_enabled() or not is_readable
-        x = _stand_in(plan.shapes[0], dy, replays) if x is None else x
-        weight = _stand_in(plan.shapes[1], dy, replays) if weight is None else weight
-        operands = Operands(x, weight, r, s, bias, ctx.routing)
-        if replays:
-            return None, *replayed(plan, plan.plain, operands, dy, needed), None
-        if not kept:
-            return None, *plan.backward(operands, y, dy, needed), None
-        plan.kept[:] = kept
-        try:
-            return None, *plan.backward(operands, y, dy, needed), None
-        finally:
-            plan.kept.clear()
+        if is_readable and not torch.is_grad_enabled():
+            # Autograd sums the gradient of an x that the groups share.
+            return None, None, *plan.backward(x, tensors, ctx.routing, saved[-1], dy, needed)
+        tensors = list(tensors)
+        for at, original in ctx.originals:
+            tensors[at] = _with_history_of(original, tensors[at])
+        return None, None, *replayed(plan, x, tensors, ctx.routing, dy, needed)
 
 
-# It takes a plan and then the fields of `Operands`, because autograd does not look into a tuple.
+# It takes a plan, the routing, x and then each tensor, because autograd does not look into a tuple.
 run_with_autograd = bare_apply(_Planned)
 
 
-def _stand_in(shape: Sequence[int], dy: Tensor, is_read: bool = True) -> Tensor:
-    """In place of an operand that was not kept. No gradient that is needed depends on it."""
-    new = torch.zeros if is_read else torch.empty  # On a GPU, filling it takes a launch.
-    return new((), dtype=dy.dtype, device=dy.device).expand(shape)
+@torch.enable_grad()
+def _with_history_of(tensor: Tensor, values: Tensor) -> Tensor:
+    copy = tensor.clone()
+    copy.detach().copy_(values)
+    return copy
 
 
 def replayed(
-    plan: Plan,
-    forward: Callable[[Operands], Tensor],
-    operands: Operands,
-    dy: Tensor,
-    needed: Sequence[bool],
-) -> Gradients:
-    """Repeat the forward pass in another form, and let autograd differentiate that.
+    plan: Plan, x: Any, tensors: Any, routing: Routing | None, dy: Tensor, needed: Needed
+) -> Tensors:
+    """Repeat the forward pass in plain torch, with the same masks, and differentiate that.
 
     This serves a backward pass that is itself differentiated, or whose dy a kernel cannot read.
     """
-    if operands.bias is None and needed[-1]:
-        operands = operands._replace(bias=_stand_in(plan.shapes[2], dy))
     create_graph = torch.is_grad_enabled()
+    zero = torch.zeros((), dtype=dy.dtype, device=dy.device)
+    # No gradient that is needed depends on the values of what was not saved.
+    inputs = [
+        zero.expand(shape) if tensor is None and shape is not None else tensor
+        for tensor, shape in zip((x, *tensors), plan.shapes, strict=True)
+    ]
     with torch.enable_grad(), without_autocast(dy.device):
-        # Views keep apart operands that are one tensor, or that were computed from each other.
-        x, weight = (t.view_as(t) for t in operands[:2])
-        r, s, bias = (t if t is None else t.view_as(t) for t in operands[2:5])
-        views = zip((x, weight, r, s, bias), needed, strict=True)
-        # A stand-in has no history, so it does not require a gradient yet.
-        wanted = [view.requires_grad_() for view, need in views if need and view is not None]
-        # The stacks may differ only in a bias that was not kept.
-        y = forward(Operands(x, weight, r, s, bias, operands.routing)).expand_as(dy)
+        # Views keep apart inputs that are one tensor, or that were computed from each other.
+        views: list[Any] = [t if t is None else t.view_as(t) for t in inputs]
+        # Those zeros have no history, and a parameter may have been frozen since the forward pass.
+        wanted = [view.requires_grad_() for view, need in zip(views, needed, strict=True) if need]
+        y = plan.plain(views[0], views[1:], routing)
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
-    return Gradients(*(next(found) if need else None for need in needed))
+    return tuple(next(found) if need else None for need in needed)

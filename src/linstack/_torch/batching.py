@@ -33,7 +33,7 @@ class Level:
 
     def holds(self, value: object) -> bool:
         """Whether `value` is a tensor that is batched at this level."""
-        return isinstance(value, Tensor) and _functorch.maybe_get_level(value) == self._number
+        return isinstance(value, Tensor) and self.unwrapped(value)[1] is not None
 
     def batched(self, stacked: Tensor, dim: int = 0) -> Tensor:
         return _functorch._add_batch_dim(stacked, dim, self._number)

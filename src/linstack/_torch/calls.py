@@ -23,9 +23,9 @@ Mode: TypeAlias = Literal["eager", "compiled", "plain"]
 def mode_of(*tensors: Tensor | None) -> Mode:
     """How a call on these tensors may run.
 
-    "eager": nothing watches the call, and a kernel can read every tensor.
-    "compiled": only `torch.compile` watches the call, and it can call kernels through operators.
-    "plain": only torch's own operators will do. Something else watches the call, or a tensor is a
+    "eager": nothing traces the call, and a kernel can read every tensor.
+    "compiled": only `torch.compile` traces the call, and it can call kernels through operators.
+    "plain": only torch's own operators will do. Something else traces the call, or a tensor is a
     subclass, has no storage, or is lazily negated.
     """
     if (
@@ -39,13 +39,16 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     if is_dynamo_compiling():
         are_ordinary = all(t is None or type(t) in _ORDINARY_TYPES for t in tensors)
         return "compiled" if are_ordinary and not is_exported() else "plain"
-    if is_traced() or (_C._len_torch_dispatch_stack() and any_mode_but_ours()):
+    if is_jit_traced() or (_C._len_torch_dispatch_stack() and any_mode_but_ours()):
         return "plain"
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _ORDINARY_TYPES or not _has_storage(tensor) or tensor.is_neg()
-        ):
-            return "plain"
+    try:
+        for tensor in tensors:
+            if tensor is not None:
+                if type(tensor) not in _ORDINARY_TYPES or tensor.is_neg():
+                    return "plain"
+                tensor.data_ptr()
+    except RuntimeError:  # It has no storage.
+        return "plain"
     return "eager"
 
 
@@ -56,10 +59,10 @@ def _any_mode_but_default_device() -> bool:
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
-def is_watched() -> bool:
+def is_traced() -> bool:
     """Whether a compiler, a tracer, a transform or a dispatch mode follows the operations."""
     if NO_KERNELS:
-        return is_compiling() or bool(is_traced())
+        return is_compiling() or bool(is_jit_traced())
     return mode_of() != "eager"
 
 
@@ -67,7 +70,7 @@ def is_transformed() -> bool:
     """Whether a tracer, an exporter or a transform follows the operations. Modes do not count."""
     if NO_KERNELS or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
-    return bool(is_traced()) or is_exported()
+    return bool(is_jit_traced()) or is_exported()
 
 
 def is_exported() -> bool:
@@ -97,15 +100,8 @@ def _is_any_function_mode_on() -> bool:
     return torch.overrides.has_torch_function((0,))
 
 
-def _has_an_address(tensor: Tensor) -> bool:
-    with contextlib.suppress(RuntimeError):
-        return tensor.data_ptr() is not None
-    return False
-
-
 # Every call asks these, so each is torch's private function if it exists. The public ways are
 # several times slower, or cannot be traced by Dynamo.
-_has_storage = getattr(_C, "_has_storage", _has_an_address)
 _may_have_function_modes = getattr(_C, "_is_torch_function_mode_enabled", _is_any_function_mode_on)
 any_autocast_enabled: Callable[[], bool] = getattr(
     _C, "_is_any_autocast_enabled", _asks_each_device_about_autocast
@@ -113,7 +109,7 @@ any_autocast_enabled: Callable[[], bool] = getattr(
 if torch.backends.mps.is_built():  # The private function forgets MPS.
     any_autocast_enabled = _asks_each_device_about_autocast
 # Its result is true under `jit.trace`. A torch without these functions has no tracer.
-is_traced: Callable[[], object] = getattr(
+is_jit_traced: Callable[[], object] = getattr(
     _C, "_get_tracing_state", getattr(torch.jit, "is_tracing", bool)
 )
 
@@ -122,22 +118,29 @@ def autocast_dtype(operand: Tensor) -> torch.dtype | None:
     """That in which `nn.Linear` would multiply the operand, unless autocast leaves it alone."""
     if not operand.is_floating_point() or operand.dtype == torch.float64:
         return None
-    device = operand.device.type
-    is_on = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_on else None
+    return autocast_on(operand.device)
+
+
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+    return (
+        torch.autocast(device.type, enabled=False)
+        if autocast_on(device)
+        else contextlib.nullcontext()
+    )
 
 
-def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
+def hidden_from_jit_trace(check: Callable[_P, _R]) -> Callable[_P, _R]:
     """Hide a check from `jit.trace`, under which sizes are tensors and comparing them warns."""
 
     @functools.wraps(check)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not (state := is_traced()) or state is True or not hasattr(_C, "_set_tracing_state"):
+        if not (state := is_jit_traced()) or state is True or not hasattr(_C, "_set_tracing_state"):
             return check(*args, **kwargs)
         _C._set_tracing_state(None)
         try:
@@ -172,7 +175,7 @@ def unviewed(y: Tensor) -> Tensor:
     if is_dynamo_compiling() or type(y) is not Tensor or getattr(y, "_base", y) is None:
         return y
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not (is_distributed and y.requires_grad) or is_watched():
+    if not (is_distributed and y.requires_grad) or is_traced():
         return y
     aten = torch.ops.aten
     return aten._unsafe_view.default(y, y.shape) if hasattr(aten, "_unsafe_view") else y.clone()

@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+_TRACKER = ModuleTracker()  # It is never entered, and so sets no hook.
 
 
 def saved_tensors_hooks() -> Any:
@@ -12,7 +15,7 @@ def saved_tensors_hooks() -> Any:
 
 
 def is_in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return _TRACKER.is_bw
 
 
 def may_be_recomputed() -> bool:

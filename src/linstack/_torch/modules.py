@@ -4,18 +4,23 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrize
 
-from .calls import is_traced
+from .calls import is_jit_traced
 from .names import HOOK_TABLES
 from .patches import EXPECTED
 
 # A table that we cannot find counts as one with a hook in it.
 _GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}", True) for name in HOOK_TABLES]
 
+# The keys of these tables in a module's `__dict__`.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+CALL = "_call_impl"  # The method that runs a module's hooks and its `forward`.
+GET_NAME = "_get_name"
 # The attributes that every module has.
 BOOKKEEPING = frozenset({*vars(nn.Module()), "_call_impl", "_compiled_call_impl"})
 
@@ -92,7 +97,7 @@ def bare_state(module: nn.Module) -> dict[str, Any] | None:
 
 def has_only_pre_hook(module: nn.Module, hook: object) -> bool:
     """Whether a call of the module would run just this and `forward`, and no tracer notes calls."""
-    if is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS):
+    if is_dynamo_compiling() or is_jit_traced() or any(_GLOBAL_HOOKS):
         return False
     before, after, before_backward, after_backward = _hooks_of(module)
     return not (after or before_backward or after_backward) and [*before.values()] == [hook]
@@ -118,7 +123,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_scripted(module: nn.Module) -> bool:
-    return "_c" in module.__dict__
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
@@ -197,25 +202,6 @@ def is_whole(module: nn.Module) -> bool:
     return has_state(module) and all(c is None or is_whole(c) for c in module._modules.values())
 
 
-def wrap_module_method(name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Make this method of all modules call `wrapper(original, module, ...)`. The result ends it."""
-    original, is_on = getattr(nn.Module, name), True
-
-    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_on:
-            return wrapper(original, module, *args, **kwargs)
-        return original(module, *args, **kwargs)
-
-    def end() -> None:
-        nonlocal is_on
-        is_on = False
-        if getattr(nn.Module, name) is method:  # Someone else may have wrapped ours.
-            setattr(nn.Module, name, original)
-
-    setattr(nn.Module, name, method)
-    return end
-
-
 def replace_tensor_tables(module: nn.Module, parameters: Any, buffers: Any) -> None:
     module.__dict__.update(_parameters=parameters, _buffers=buffers)
 
@@ -288,7 +274,7 @@ class NeverBypassed(nn.Module):
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Torch's way of calling a module with hooks would add a fifth to a small call.
-        is_special = is_dynamo_compiling() or is_traced() or any(_GLOBAL_HOOKS)
+        is_special = is_dynamo_compiling() or is_jit_traced() or any(_GLOBAL_HOOKS)
         if is_special or _hooks_of(self) != _ONLY_THE_MARKER:
             return super()._call_impl(*args, **kwargs)
         return self.forward(*args, **kwargs)
@@ -302,3 +288,13 @@ class NeverBypassed(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._forward_pre_hooks[_MARKER_KEY] = _marker_hook
+
+
+def torchs_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What `CALL` does unless a class replaces it."""
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
+def count_as_a_parameter(tensor: Any, like: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` say what it says of `like`, for a subclass."""
+    tensor._is_param = isinstance(like, nn.Parameter)

@@ -5,12 +5,14 @@ harmless stand-in is not listed, and is looked up where it is used.
 """
 
 import operator
+import os
+import sys
 
 import torch
 
 HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 PRIVATE_NAMES = {
-    # Without these we cannot tell that nothing watches a call.
+    # Without these we cannot tell that nothing traces a call.
     "kernels": (
         "_C._are_functorch_transforms_active",
         "_C._len_torch_dispatch_stack",
@@ -18,13 +20,11 @@ PRIVATE_NAMES = {
     ),
     "vmap": (
         "_C._autograd._top_saved_tensors_default_hooks",
-        "_C._current_graph_task_id",
         "_C._functorch._add_batch_dim",
         "_C._functorch._unwrap_batched",
         "_C._functorch._vmap_decrement_nesting",
         "_C._functorch._vmap_increment_nesting",
         "_C._functorch.current_level",
-        "_C._functorch.maybe_get_level",
         "_C._functorch.pop_dynamic_layer_stack",
         "_C._functorch.push_dynamic_layer_stack",
         "_C._is_fwd_grad_enabled",
@@ -56,3 +56,13 @@ NO_PLACEHOLDERS = _lack_of("placeholders")
 # `nn.TransformerEncoder` calls this before it leaves out the padded positions.
 check_padding = getattr(torch, "_nested_tensor_from_mask_left_aligned", None)
 weight_norm = getattr(torch, "_weight_norm", None)
+# The operators behind `Gamma.rsample` and `Dirichlet.rsample`.
+GAMMA, DIRICHLET = "_standard_gamma", "_sample_dirichlet"
+
+
+def library_with_threads() -> str:
+    """The file in which to look up the functions of torch's stable C interface."""
+    if sys.platform == "win32":
+        # Windows does not look for a symbol in the libraries that a library depends on.
+        return os.path.join(os.path.dirname(torch.__file__), "lib", "torch_cpu.dll")
+    return torch._C.__file__

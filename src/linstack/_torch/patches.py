@@ -6,24 +6,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-# What the `forward` of each class calls, in `F` and in `torch` itself.
-_FUNCTIONS: dict[type, str] = {
-    nn.Linear: "linear",
-    nn.Conv1d: "conv1d",
-    nn.Conv2d: "conv2d",
-    nn.ConvTranspose2d: "conv_transpose2d",
-    nn.LayerNorm: "layer_norm",
-    nn.Dropout: "dropout",
-    nn.Identity: "",
-    nn.Sequential: "",
-    nn.ReLU: "relu",
-    nn.LeakyReLU: "leaky_relu",
-    nn.ELU: "elu",
-    nn.GELU: "gelu",
-    nn.SiLU: "silu",
-    nn.Mish: "mish",
-    nn.Tanh: "tanh",
-}
 _Expected = tuple[tuple[object, str, object], ...]
 
 
@@ -42,13 +24,21 @@ def _expected(*places: tuple[object, str]) -> _Expected:
     return tuple(found)
 
 
-EXPECTED = {
-    cls: _expected((cls, "forward"), (F, name), (torch, name)) for cls, name in _FUNCTIONS.items()
-}
 # The layers of other packages are made of these.
-EXPECTED[nn.Module] = _expected(
-    (F, "linear"), (F, "layer_norm"), (torch, "bmm"), (torch, "matmul"), (torch, "einsum")
-)
+_COMMON = (F, "linear"), (F, "layer_norm"), (torch, "bmm"), (torch, "matmul"), (torch, "einsum")
+EXPECTED: dict[type, _Expected] = {nn.Module: _expected(*_COMMON)}
+
+
+def expect(cls: type, name: str = "") -> None:
+    """Note the `forward` of a class, and the function of this name that it calls."""
+    EXPECTED[cls] = _expected((cls, "forward"), (F, name), (torch, name))
+
+
+expect(nn.Sequential)
+expect(nn.Identity)
+expect(nn.Conv1d, "conv1d")
+expect(nn.Conv2d, "conv2d")
+expect(nn.ConvTranspose2d, "conv_transpose2d")
 
 
 def patched_function(cls: type) -> str | None:

@@ -1,8 +1,9 @@
-"""Runs a check on real tensors in spite of `torch.compile`, through private parts of Dynamo."""
+"""Looks at a call while `torch.compile` traces it, through private parts of Dynamo.
 
-import contextlib
-import sys
-import threading
+With `fullgraph=True`, this is the only way to check a `BatchEnsemble` on real tensors. It also
+tells both kinds of ensemble whether they may break the graph, which is faster.
+"""
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,36 +14,6 @@ from . import operators
 from .notices import say_once
 
 _R = TypeVar("_R")
-
-
-class _ForcedEager:
-    """Torch's stance is global, so the first thread to come sets it and the last puts it back."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._stance = threading.Lock(), 0, contextlib.ExitStack()
-
-    def run(self, function: Callable[[], _R]) -> _R:
-        with self._lock:
-            if not self._users:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            self._users += 1
-        try:
-            return function()
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._stance.close()
-
-
-_forced_eager = _ForcedEager()
-
-
-def eagerly(function: Callable[[], _R]) -> _R:
-    """Call `function` with no compiler at work, even in the modules that the user has compiled."""
-    if "torch._dynamo" not in sys.modules:
-        return function()
-    return torch.compiler.disable(_forced_eager.run)(function)
 
 
 def while_compiling(function: Callable[..., _R], *arguments: Any) -> _R | None:

@@ -1,9 +1,10 @@
 """The "aten" backend: torch's own operators, for any device and dtype."""
 
-from ..._op.spec import Signature, Spec
-from ..kernel_plan import KernelPlan
+from ..._op.description import Op
+from ..layer_plan import LayerPlan
+from ..operands import Signature
 from . import product, routed
-from .chunked import ChunkedFold
+from .chunked import ChunkedReduction
 
 
 def absence() -> None:
@@ -14,11 +15,11 @@ def runs_on() -> str:
     return "any device"
 
 
-def refusal(spec: Spec, signature: Signature) -> None:
+def refusal(op: Op, signature: Signature) -> None:
     return None
 
 
-def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
-    if spec.epilogue.fold:
-        return KernelPlan(spec, signature, ChunkedFold(routed))
-    return KernelPlan(spec, signature, routed, in_torch=product.BY_LAYOUT[spec.layout])
+def plan(op: Op, signature: Signature, is_forced: bool) -> LayerPlan:
+    if op.reduce:
+        return LayerPlan(op, signature, ChunkedReduction(routed))
+    return LayerPlan(op, signature, routed, in_torch=product.BY_LAYOUT[op.layout])

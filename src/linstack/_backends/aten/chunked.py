@@ -1,4 +1,4 @@
-"""Folds in torch's operators. The product z is computed a chunk at a time, and never kept whole."""
+"""Reductions in torch's operators. The product z is computed in chunks, and never kept whole."""
 
 import math
 from collections.abc import Callable
@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._op.description import Op, Routing
 from ..._op.reference import group_of_each_row
-from ..._op.spec import NO_EPILOGUE, Gradients, Operands, Routing, Spec
-from ..kernel_plan import Kernel
+from ..layer_plan import Kernel
+from ..operands import Gradients, Operands
 from .product import product
 
 # A chunk has about this many elements. On a CPU it should stay in cache. On a GPU, computing it
@@ -52,12 +53,12 @@ class Chunk(NamedTuple):
         return self.of_result(dy).to(dtype).expand(-1, self.terms, -1)
 
 
-def chunks(spec: Spec, operands: Operands, y: Tensor) -> list[Chunk]:
+def chunks(op: Op, operands: Operands, y: Tensor) -> list[Chunk]:
     (results, outputs), routing = y.shape, operands.routing
     if not (operands.x.numel() and y.numel()):
         return []
-    terms, step = (spec.groups, 1) if routing is None else (spec.terms, spec.terms)
-    index = None if routing is None else group_of_each_row(spec, operands.x, routing)
+    terms, step = (op.groups, 1) if routing is None else (op.terms, op.terms)
+    index = None if routing is None else group_of_each_row(op, operands.x, routing)
     elements = _CHUNK_CPU
     if not y.is_cpu:
         elements = max(_CHUNK_ACCELERATOR, y.numel() * terms // _MOST_CHUNKS_ACCELERATOR)
@@ -132,25 +133,25 @@ def _exp_relative_to(z: Tensor, top: Tensor) -> Tensor:
     return torch.threshold_(gaps.clamp_min_(_NEGLIGIBLE - 1).exp_(), math.exp(_NEGLIGIBLE), 0)
 
 
-class ChunkedFold:
-    """A `Kernel` for folds. It multiplies stacked rows in torch, and routed rows on `kernel`."""
+class ChunkedReduction:
+    """A `Kernel` that multiplies stacked rows in torch, and routed rows on `kernel`."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
 
-    def forward(self, spec: Spec, operands: Operands, y: Tensor) -> None:
-        if not (pieces := chunks(spec, operands, y)):
-            y.fill_(0 if spec.epilogue.fold == "sum" else -math.inf)
+    def forward(self, op: Op, operands: Operands, y: Tensor) -> None:
+        if not (pieces := chunks(op, operands, y)):
+            y.fill_(0 if op.reduce == "sum" else -math.inf)
         for chunk in pieces:
-            z, result = self._z(spec, operands, chunk), chunk.of_result(y)
-            if spec.epilogue.fold == "sum":
+            z, result = self._z(op, operands, chunk), chunk.of_result(y)
+            if op.reduce == "sum":
                 result.copy_(z.sum(1, keepdim=True, dtype=y.dtype))
             else:
                 top = z.real.amax(1, keepdim=True).nan_to_num_(0, 0, 0).to(y.dtype)
                 torch.add(_exp_relative_to(z, top).sum(1, keepdim=True).log_(), top, out=result)
 
     def backward(
-        self, spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
+        self, op: Op, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
     ) -> None:
         if y is not None:  # Where every term is -inf, this gives each a gradient of zero.
             y = y.masked_fill(y == -math.inf, 0)
@@ -158,13 +159,13 @@ class ChunkedFold:
         def z_gradient(chunk: Chunk) -> Tensor:
             if y is None:
                 return chunk.gradient_of_sum(dy, operands.x.dtype)
-            shares = _exp_relative_to(self._z(spec, operands, chunk), chunk.of_result(y))
+            shares = _exp_relative_to(self._z(op, operands, chunk), chunk.of_result(y))
             return shares.conj().mul_(chunk.of_result(dy)).to(operands.x.dtype)
 
-        pieces = chunks(spec, operands, dy)
-        if pieces and spec.layout == "stacked":
+        pieces = chunks(op, operands, dy)
+        if pieces and op.layout == "stacked":
             return _fill_stacked_gradients(z_gradient, pieces, operands, into)
-        x, bare = operands.x, spec._replace(epilogue=NO_EPILOGUE)
+        x, bare = operands.x, op._replace(reduce=None)
         totals = Gradients(*(t if t is None else t.zero_() for t in map(_for_sums, into)))
         conjugates = Operands(x.conj(), operands.weight.conj())
         for chunk in pieces:
@@ -176,10 +177,10 @@ class ChunkedFold:
                     total.add_(part)
         _copy_back(into, totals)
 
-    def _z(self, spec: Spec, operands: Operands, chunk: Chunk) -> Tensor:
+    def _z(self, op: Op, operands: Operands, chunk: Chunk) -> Tensor:
         part = chunk.of(operands)
-        if spec.layout == "stacked":
-            return product(spec, part)
+        if op.layout == "stacked":
+            return product(op, part)
         z = part.x.new_empty(len(part.x), part.weight.shape[-2])
-        self._kernel.forward(spec._replace(epilogue=NO_EPILOGUE), part, z)
+        self._kernel.forward(op._replace(reduce=None), part, z)
         return z.unflatten(0, (-1, chunk.terms))

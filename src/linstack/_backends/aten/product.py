@@ -6,58 +6,59 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..._op.description import Op
 from ..._op.reference import gathered, group_of_each_row
-from ..._op.spec import Operands, Spec
 from ..._torch.calls import surely
+from ..operands import Operands
 from .packing import Packing
 from .tiles import Tiles
 
-Product = Callable[[Spec, Operands], Tensor]
+Product = Callable[[Op, Operands], Tensor]
 # Up to this many elements, gathering a weight for each row beats sorting the rows.
 _GATHER_LIMIT_CPU = 1 << 19
 _GATHER_LIMIT_ACCELERATOR = 1 << 23
 
 
-def product(spec: Spec, operands: Operands) -> Tensor:
-    return BY_LAYOUT[spec.layout](spec, operands)
+def product(op: Op, operands: Operands) -> Tensor:
+    return BY_LAYOUT[op.layout](op, operands)
 
 
-def _stacked(spec: Spec, operands: Operands) -> Tensor:
+def _stacked(op: Op, operands: Operands) -> Tensor:
     if operands.weight.dim() == 2:
         return with_shared_weight(operands)
     x = operands.x.transpose(0, 1)
-    if x.shape[0] != spec.groups:
-        x = x.expand(spec.groups, -1, -1)
+    if x.shape[0] != op.groups:
+        x = x.expand(op.groups, -1, -1)
     return batched(x, operands.weight, operands.bias).transpose(0, 1)
 
 
-def _blocked(spec: Spec, operands: Operands) -> Tensor:
+def _blocked(op: Op, operands: Operands) -> Tensor:
     x, weight, r, s, bias, _ = operands
     if r is None or s is None:  # Then there is a single group.
         return F.linear(x, weight, None if bias is None else bias.squeeze(0))
-    (rows, inputs), outputs, in_blocks = x.shape, weight.shape[0], spec.groups * spec.run
+    (rows, inputs), outputs, in_blocks = x.shape, weight.shape[0], op.groups * op.block_rows
     if rows < in_blocks:
-        return _row_by_row(spec, operands)
+        return _row_by_row(op, operands)
     if rows > in_blocks:
         parts = x.split([in_blocks, rows - in_blocks])
-        return torch.cat([_blocked(spec, operands._replace(x=part)) for part in parts])
+        return torch.cat([_blocked(op, operands._replace(x=part)) for part in parts])
     # Scale whichever is smaller: each member's rows, or a copy of the weight for each member.
-    if 2 * inputs * outputs >= spec.run * (inputs + outputs):
-        return in_equal_blocks(spec, operands)
+    if 2 * inputs * outputs >= op.block_rows * (inputs + outputs):
+        return in_equal_blocks(op, operands)
     weights = weight * s.unsqueeze(2) * r.unsqueeze(1)
-    return batched(x.view(spec.groups, spec.run, inputs), weights, bias).view(rows, outputs)
+    return batched(x.view(op.groups, op.block_rows, inputs), weights, bias).view(rows, outputs)
 
 
-def _row_by_row(spec: Spec, operands: Operands) -> Tensor:
+def _row_by_row(op: Op, operands: Operands) -> Tensor:
     x, weight, r, s, bias, routing = operands
-    index = group_of_each_row(spec, x, routing)
+    index = group_of_each_row(op, x, routing)
     if weight.dim() == 2:
         r, s, bias = gathered(index, r, s, bias)
         return with_shared_weight(Operands(x, weight, r, s, bias))
     if gathers_weights(x, weight):
         return with_picked_weights(x.unsqueeze(1), weight, bias, index).squeeze(1)
     if not can_read(index):
-        return in_tiles(spec, operands)
+        return in_tiles(op, operands)
 
     packing = Packing(index, weight)
     batch, blocks = packing.packed(x)
@@ -73,10 +74,10 @@ def _row_by_row(spec: Spec, operands: Operands) -> Tensor:
 BY_LAYOUT = {"stacked": _stacked, "blocked": _blocked, "routed": _row_by_row}
 
 
-def in_tiles(spec: Spec, operands: Operands) -> Tensor:
+def in_tiles(op: Op, operands: Operands) -> Tensor:
     """Routed rows with a weight for each stack."""
     x, weight, _, _, bias, routing = operands
-    tiles = Tiles(group_of_each_row(spec, x, routing), spec.groups)
+    tiles = Tiles(group_of_each_row(op, x, routing), op.groups)
     return tiles.unpacked(with_picked_weights(tiles.packed(x), weight, bias, tiles.stacks))
 
 
@@ -113,12 +114,12 @@ def with_shared_weight(operands: Operands) -> Tensor:
     return torch.addcmul(bias, z, s) if x.is_cpu else (z * s).add_(bias)
 
 
-def in_equal_blocks(spec: Spec, operands: Operands) -> Tensor:
+def in_equal_blocks(op: Op, operands: Operands) -> Tensor:
     """Blocked rows with exactly one run for each group."""
     x, weight, r, s, bias, _ = operands
     if r is not None and s is not None:
         r, s = r.unsqueeze(1), s.unsqueeze(1)
-    blocks = x.view(spec.groups, spec.run, x.shape[1])
+    blocks = x.view(op.groups, op.block_rows, x.shape[1])
     bias = None if bias is None else bias.unsqueeze(1)
     return with_shared_weight(Operands(blocks, weight, r, s, bias)).flatten(0, 1)
 

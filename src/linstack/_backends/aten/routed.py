@@ -1,27 +1,28 @@
-"""Torch's operators as a `Kernel`, for routed rows with no r, s or epilogue.
+"""Torch's operators as a `Kernel`, for routed rows with no r, s or reduction.
 
-It serves where autograd is switched off: inside the operator of a compiled graph, and in a fold.
+It serves where autograd is switched off: in the operators of a compiled graph, and in a reduction.
 """
 
 import torch
 from torch import Tensor
 
+from ..._op.description import Op
 from ..._op.reference import group_of_each_row
-from ..._op.spec import Gradients, Operands, Spec
+from ..operands import Gradients, Operands
 from .packing import Packing
 from .product import can_read, gathers_weights, product
 from .tiles import Tiles
 
 
-def forward(spec: Spec, operands: Operands, y: Tensor) -> None:
-    y.copy_(product(spec, operands))
+def forward(op: Op, operands: Operands, y: Tensor) -> None:
+    y.copy_(product(op, operands))
 
 
-def backward(spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients) -> None:
+def backward(op: Op, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients) -> None:
     x, weight, routing = operands.x, operands.weight, operands.routing
-    index = group_of_each_row(spec, x, routing)
+    index = group_of_each_row(op, x, routing)
     if into.x is not None:
-        forward(spec, Operands(dy, weight.mT, routing=routing), into.x)
+        forward(op, Operands(dy, weight.mT, routing=routing), into.x)
     if into.bias is not None:
         _sum_by_group(index, dy, into.bias)
     if into.weight is None:
@@ -31,7 +32,7 @@ def backward(spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into:
     elif gathers_weights(x, weight):
         _sum_by_group(index, dy.unsqueeze(2) * x.unsqueeze(1), into.weight)
     elif not can_read(index):
-        tiles = Tiles(index, spec.groups)
+        tiles = Tiles(index, op.groups)
         _sum_by_group(tiles.stacks, tiles.packed(dy).mT @ tiles.packed(x), into.weight)
     else:
         packing = Packing(index, weight)

@@ -5,12 +5,12 @@ import math
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..._op.chain import Chain, Tensors
-from ..._op.spec import Signature, Spec
+from ..._op.description import Op, Tensors
 from ..aten import backend as aten
-from ..aten.chunked import ChunkedFold
+from ..aten.chunked import ChunkedReduction
 from ..chain_plan import ChainPlan
-from ..kernel_plan import KernelPlan
+from ..layer_plan import LayerPlan
+from ..operands import Signature
 from . import health, wins
 
 
@@ -22,12 +22,12 @@ def runs_on() -> str:
     return health.runs_on()
 
 
-def refusal(spec: Spec, signature: Signature) -> str | None:
+def refusal(op: Op, signature: Signature) -> str | None:
     return health.refusal_of(signature.dtype, signature.device)
 
 
-def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
-    fallback = aten.plan(spec, signature, is_forced)
+def plan(op: Op, signature: Signature, is_forced: bool) -> LayerPlan:
+    fallback = aten.plan(op, signature, is_forced)
     if not math.prod(signature.x_shape + signature.weight_shape):
         return fallback  # There is nothing to multiply.
     try:
@@ -36,16 +36,18 @@ def plan(spec: Spec, signature: Signature, is_forced: bool) -> KernelPlan:
     except health.LaunchError as error:
         health.give_up(error, is_forced)
         return fallback
-    # A tile needs rows that share a weight, and a fused fold needs rows that share a result.
-    if spec.layout == "routed" and spec.epilogue.fold:
-        kernel = ChunkedFold(kernel)
-    found = KernelPlan(
-        spec, signature, kernel if is_forced else health.OrElse(kernel, fallback.kernel)
+    # A tile needs rows that share a weight, and a fused reduction needs rows that share a result.
+    if op.layout == "routed" and op.reduce:
+        kernel = ChunkedReduction(kernel)
+    found = LayerPlan(
+        op, signature, kernel if is_forced else health.OrElse(kernel, fallback.kernel)
     )
     found.backend = "triton"
-    if wins.kind_of(spec, signature) == "rank-1":
-        found.in_torch = health.kernels("rank_one").AroundCublas(found, is_forced)
     return found
+
+
+def around_cublas(plan: LayerPlan, is_forced: bool) -> LayerPlan:
+    return health.kernels("rank_one").AroundCublas(plan, is_forced)
 
 
 def obstacle_to_chains(x: Tensor, is_forced: bool) -> str | None:
@@ -61,8 +63,8 @@ def obstacle_to_chains(x: Tensor, is_forced: bool) -> str | None:
     )
 
 
-def chain_plan(chain: Chain, x: Tensor, tensors: Tensors, is_forced: bool) -> ChainPlan | None:
+def chain_plan(op: Op, x: Tensor, tensors: Tensors, is_forced: bool) -> ChainPlan | None:
     """None if the layers are to run one by one."""
-    if not (is_forced or wins.chain_was_faster(chain, x, tensors)):
+    if not (is_forced or wins.chain_was_faster(op, x, tensors)):
         return None
-    return health.kernels("chain").TritonChainPlan(chain, x, tensors, is_forced)
+    return health.kernels("chain").TritonChainPlan(op, x, tensors, is_forced)

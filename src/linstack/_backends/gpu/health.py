@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._op import caches
-from ..._op.spec import Gradients, Operands, Spec
+from ..._op.description import Op
+from ..._op.memo import forget_all
 from ..._torch.notices import say_once
 from ..cards import card_of
-from ..kernel_plan import Kernel
+from ..layer_plan import Kernel
+from ..operands import Gradients, Operands
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # This gets the first error after which "auto" has given up on Triton.
@@ -69,7 +70,7 @@ def give_up(error: LaunchError, is_forced: bool) -> None:
         raise error
     if not failures:
         failures.append(str(error))
-        caches.clear_all()
+        forget_all()
         say_once(
             f"linstack runs on torch's own operators from now on. {error}. Triton needs a C "
             "compiler, Python's headers (Python.h, from a package such as python3-dev) and a "
@@ -83,20 +84,20 @@ class OrElse:
     def __init__(self, kernel: Kernel, fallback: Kernel) -> None:
         self._kernel, self._fallback = kernel, fallback
 
-    def forward(self, spec: Spec, operands: Operands, y: Tensor) -> None:
+    def forward(self, op: Op, operands: Operands, y: Tensor) -> None:
         if not failures:
             try:
-                return self._kernel.forward(spec, operands, y)
+                return self._kernel.forward(op, operands, y)
             except LaunchError as error:
                 give_up(error, is_forced=False)
-        self._fallback.forward(spec, operands, y)
+        self._fallback.forward(op, operands, y)
 
     def backward(
-        self, spec: Spec, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
+        self, op: Op, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients
     ) -> None:
         if not failures:
             try:
-                return self._kernel.backward(spec, operands, y, dy, into)
+                return self._kernel.backward(op, operands, y, dy, into)
             except LaunchError as error:
                 give_up(error, is_forced=False)
-        self._fallback.backward(spec, operands, y, dy, into)
+        self._fallback.backward(op, operands, y, dy, into)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..._op.chain import Chain, Tensors
-from ..._op.spec import Signature, Spec
+from ..._op.description import Op, Tensors
+from ..operands import Signature
 from . import health, measured
 
 
@@ -20,15 +20,15 @@ def precision_for(x: Tensor) -> str:
     return precision_of(x.dtype, torch.backends.cuda.matmul.fp32_precision if x.is_cuda else None)
 
 
-def kind_of(spec: Spec, signature: Signature) -> str | None:
+def kind_of(op: Op, signature: Signature) -> str | None:
     """The name under which such calls are measured, if they are."""
     is_shared = len(signature.weight_shape) == 2
-    if spec.layout == "routed":
-        return None if is_shared or spec.epilogue.fold else "routed"
+    if op.layout == "routed":
+        return None if is_shared or op.reduce else "routed"
     if signature.has_scales:
-        is_even = spec.layout == "stacked" or signature.x_shape[0] == spec.groups * spec.run
+        is_even = op.layout == "stacked" or signature.x_shape[0] == op.groups * op.block_rows
         return "rank-1" if is_even else None
-    if spec.epilogue.fold == "logsumexp":
+    if op.reduce == "logsumexp":
         return "logsumexp-shared" if is_shared else "logsumexp-per-stack"
     return None
 
@@ -51,10 +51,10 @@ def has_wins_on(device: torch.device) -> bool:
     return any(key[0] == capability for key in measured.WINS)
 
 
-def was_faster(spec: Spec, signature: Signature) -> bool:
+def was_faster(op: Op, signature: Signature) -> bool:
     precision = precision_of(signature.dtype, signature.precision)
-    region = _region(kind_of(spec, signature), precision, signature.device)
-    rows = signature.x_shape[0] * (spec.groups if spec.layout == "stacked" else 1)
+    region = _region(kind_of(op, signature), precision, signature.device)
+    rows = signature.x_shape[0] * (op.groups if op.layout == "stacked" else 1)
     outputs, inputs = signature.weight_shape[-2:]
     return region is not None and region.holds(rows * inputs * outputs, inputs, outputs)
 
@@ -63,11 +63,11 @@ def region_for_chains(x: Tensor) -> measured.Region | None:
     return _region("run", precision_for(x), x.device) if has_wins_on(x.device) else None
 
 
-def chain_was_faster(chain: Chain, x: Tensor, tensors: Tensors) -> bool:
-    if all(step.kind == "seeded dropout" for step in chain.steps):
+def chain_was_faster(op: Op, x: Tensor, tensors: Tensors) -> bool:
+    if all(step.kind == "seeded dropout" for step in op.steps):
         return True  # Nothing else draws these masks in one launch.
-    region, rows = region_for_chains(x), math.prod(chain.shape_of(x.shape, 1))
+    region, rows = region_for_chains(x), math.prod(op.shape_of(x.shape, 1))
     widest = max((t.shape[-1] for t in tensors if t is not None), default=0)
     # Around a bare ReLU, torch's own operators already make as few launches.
-    saves = any(step.kind in ("scale", "norm", "seeded dropout") for step in chain.steps)
+    saves = any(step.kind in ("scale", "norm", "seeded dropout") for step in op.steps)
     return saves and region is not None and region.holds(rows * widest * widest, widest, widest)

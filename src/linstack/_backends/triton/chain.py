@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._op.chain import Chain, Step, Tensors
-from ..chain_plan import ChainPlan, Results, replayed
+from ..._op.description import Op, Routing, Step, Tensors
+from ..._op.plan import Needed, replayed
+from ..chain_plan import ChainPlan
 from ..gpu import health
 from . import steps
 from .launch import ceil_div
@@ -31,67 +32,69 @@ class _Stage(NamedTuple):
 class TritonChainPlan(ChainPlan):
     """All that lies between two kernels is contiguous in the user's shape."""
 
-    def __init__(self, chain: Chain, x: Tensor, tensors: Tensors, is_forced: bool) -> None:
-        super().__init__(chain, x, tensors)
+    backend = "triton"
+
+    def __init__(self, op: Op, x: Tensor, tensors: Tensors, is_forced: bool) -> None:
+        super().__init__(op, x, tensors)
         self._is_forced = is_forced
-        slices = min(ceil_div(2 * PROGRAMS, chain.groups), ceil_div(self.rows, _LEAST_ROWS_A_SLICE))
+        slices = min(ceil_div(2 * PROGRAMS, op.groups), ceil_div(self.rows, _LEAST_ROWS_A_SLICE))
         self._stages = []
-        for start, end in itertools.pairwise([-1, *self.product_widths, len(chain.steps)]):
-            own = chain.steps[start + 1 : end]
+        for start, end in itertools.pairwise([-1, *self.product_widths, len(op.steps)]):
+            own = op.steps[start + 1 : end]
             width = self.product_widths.get(start, x.shape[-1])
-            is_read = start >= 0 and (end < len(chain.steps) or any(s.kind != "shift" for s in own))
-            room = ceil_div(self.rows * chain.groups * width, _ALIGNMENT) * _ALIGNMENT * is_read
-            stretch = steps.Stretch(own, chain.member_dim == 0, chain.groups, slices)
-            shape = chain.shape_of(x.shape, width)
+            is_read = start >= 0 and (end < len(op.steps) or any(s.kind != "shift" for s in own))
+            room = ceil_div(self.rows * op.groups * width, _ALIGNMENT) * _ALIGNMENT * is_read
+            stretch = steps.Stretch(own, op.layout == "blocked", op.groups, slices)
+            shape = op.shape_of(x.shape, width)
             self._stages.append(
                 _Stage(None if start < 0 else start, stretch, slice(start + 1, end), shape, room)
             )
         self._rooms = [stage.room for stage in self._stages]
 
-    def infer(self, x: Tensor, tensors: Tensors) -> Tensor:
-        return self._run(x, tensors, [None] * len(self._stages))
-
     def forward(
-        self, x: Tensor, tensors: Tensors, needed: tuple[bool, ...]
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, tensors: Any, routing: Routing | None, needed: Needed
+    ) -> tuple[Tensor, Tensor | None]:
+        if not needed:
+            return self._run(x, tensors, [None] * len(self._stages)), None
         kept = x.new_empty(sum(self._rooms))
         return self._run(x, tensors, self._products_in(kept)), kept
 
     def _products_in(self, kept: Tensor) -> list[Tensor | None]:
-        size = self.rows * self.chain.groups
+        size = self.rows * self.op.groups
         parts = zip(self._stages, kept.split_with_sizes(self._rooms), strict=True)
         return [z[: size * s.shape[-1]].view(s.shape) if s.room else None for s, z in parts]
 
     def _run(self, x: Tensor, tensors: Any, products: list[Tensor | None]) -> Tensor:
-        grouped, last = self.chain.grouped, self._stages[-1]
+        grouped, last = self.op.grouped, self._stages[-1]
         for stage, z in zip(self._stages, products, strict=True):
             if stage.product is not None:
                 if stage is last and not stage.stretch.steps:
-                    z = self.empty_result(x)
+                    z = self.result.allocated(x)
                 z = x.new_empty(stage.shape) if z is None else z
                 self._multiply(x, self._weight(stage.product, tensors).mT, z)
                 x = z
             if stage.stretch.steps:
-                y = self.empty_result(x) if stage is last else x.new_empty(stage.shape)
+                y = self.result.allocated(x) if stage is last else x.new_empty(stage.shape)
                 steps.forward(stage.stretch, grouped(x), grouped(y), (*tensors[stage.positions],))
                 x = y
         return x
 
     def backward(
-        self, x: Tensor, tensors: Tensors, kept: Tensor, dy: Tensor, needed: tuple[bool, ...]
-    ) -> Results:
+        self, x: Any, tensors: Any, routing: Routing | None, kept: Any, dy: Tensor, needed: Needed
+    ) -> Tensors:
         try:
-            return self.gradients(x, tensors, kept, dy, needed)
+            return self.on_triton(x, tensors, kept, dy, needed)
         except health.LaunchError as error:
             health.give_up(error, self._is_forced)
-        return replayed(self.chain, (x, *tensors), dy, needed)
+        return replayed(self, x, tensors, routing, dy, needed)
 
-    def gradients(
-        self, x: Tensor, tensors: Any, kept: Tensor, d: Tensor, needed: tuple[bool, ...]
-    ) -> Results:
-        found: list[Tensor | None] = list(self.empty_gradients(x, (False, *needed[1:])))
+    def on_triton(
+        self, x: Tensor, tensors: Any, kept: Tensor, d: Tensor, needed: Needed
+    ) -> Tensors:
+        """The backward pass, or a `LaunchError`."""
+        found = self.empty_gradients(x, (False, *needed[1:]))
         inputs, lowest = [x, *self._products_in(kept.contiguous())[1:]], needed.index(True) - 1
-        grouped = self.chain.grouped
+        grouped = self.op.grouped
         sums: list[tuple[Tensor | None, Tensor | None]] = []
         waiting: tuple[int, Tensor] | None = None  # A weight whose gradient needs this stage's end.
         for stage, z in zip(reversed(self._stages), reversed(inputs), strict=True):
@@ -128,13 +131,13 @@ class TritonChainPlan(ChainPlan):
     def _weight(self, position: int, tensors: Any) -> Tensor:
         """As (O, I) or (groups, O, I)."""
         weight = tensors[position]
-        return weight if self.chain.steps[position].kind == "product" else weight.mT
+        return weight if self.op.steps[position].kind == "product" else weight.mT
 
     def _matrices(self, rows: Tensor, rank: int) -> Tensor:
         """All rows as one matrix, or as one for each group."""
         if rank == 2:
             return rows.reshape(-1, rows.shape[-1])
-        return self.chain.grouped(rows).transpose(0, 1).expand(self.chain.groups, -1, -1)
+        return self.op.grouped(rows).transpose(0, 1).expand(self.op.groups, -1, -1)
 
     def _multiply(self, x: Tensor, matrix: Tensor, into: Tensor) -> Tensor:
         multiply = torch.mm if matrix.dim() == 2 else torch.bmm

@@ -1,4 +1,4 @@
-"""Folds of stacked rows, in kernels that store neither the product z nor its gradient.
+"""Reductions of stacked rows, in kernels that store neither the product z nor its gradient.
 
 The forward kernel takes a tile of the result through the stacks. Each backward kernel holds a tile
 of one gradient, and streams the other operand past it. All three add up z in the same steps, so
@@ -16,12 +16,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._op import caches
-from ..._op.spec import Gradients, Operands
+from ..._op.memo import bounded
+from ..operands import Gradients, Operands
 from .launch import Launch, ceil_div, expect, launcher, vector_strides, weight_strides
 from .rows import block_at, dot, row_strides, rows_times_columns, span
 from .shares import add_up, room_for, share
-from .tiles import PROGRAMS, Call, Target, Tile
+from .tiles import PROGRAMS, Job, Target, Tile
 
 _BATCH_DEPENDENT = ["x_group", "rows", "parts", "bands"]
 # If a tile's depth does not cover the inputs, z takes steps of this many.
@@ -30,7 +30,7 @@ _MOST_OUTPUTS = (1 << 31) - (1 << 10)  # The kernels count them in 32 bits.
 
 
 @triton.jit(do_not_specialize=["x_group", "rows"])
-def _fold(
+def _reduce(
     x: tensor, weight: tensor, bias: tensor, y: tensor,
     x_group: tensor, x_unit: tensor, x_row: tensor, x_column: tensor,
     weight_group: tensor, weight_output: tensor, weight_input: tensor,
@@ -209,21 +209,23 @@ class Sizes(NamedTuple):
     strips: int
 
 
-@caches.bounded
+@bounded
 def sizes_for(target: Target, outputs: int, inputs: int) -> Sizes:
     if outputs > _MOST_OUTPUTS:
-        raise RuntimeError(f"expected at most {_MOST_OUTPUTS} outputs in a fold, got {outputs}")
+        raise RuntimeError(
+            f"expected at most {_MOST_OUTPUTS} outputs in a reduction, got {outputs}"
+        )
     is_aligned = inputs % 16 == outputs % 4 == 0
     tile, step = target.tile("head", is_aligned), _STEP
     if is_one_step := inputs <= tile.depth:
         step = max(triton.next_power_of_2(inputs), 16)
         tile = tile._replace(depth=step)
     constants = math.gcd(outputs, 8), is_one_step, step, target.dot_precision
-    return Sizes(target.tile("fold", is_aligned), tile, constants, ceil_div(inputs, tile.depth))
+    return Sizes(target.tile("reduce", is_aligned), tile, constants, ceil_div(inputs, tile.depth))
 
 
 def _described(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor
+    call: Job, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor
 ) -> tuple[Sizes, list[int]]:
     """With them come the arguments that all three kernels take after their tensors."""
     stacks, (rows, outputs), inputs = call[0].groups, y.shape, x.shape[2]
@@ -235,11 +237,11 @@ def _described(
     ]  # fmt: skip
 
 
-@launcher(_fold)
-def fold(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> Launch:
-    (sizes, common), spec, (rows, outputs) = _described(call, x, weight, bias, y), call[0], y.shape
-    tile, flags = sizes.forward, (spec.epilogue.fold == "logsumexp", weight.dim() == 2)
-    numbers = *common, rows, spec.groups, *flags, *sizes.constants, tile.height, tile.width
+@launcher(_reduce)
+def forward(call: Job, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> Launch:
+    (sizes, common), op, (rows, outputs) = _described(call, x, weight, bias, y), call[0], y.shape
+    tile, flags = sizes.forward, (op.reduce == "logsumexp", weight.dim() == 2)
+    numbers = *common, rows, op.groups, *flags, *sizes.constants, tile.height, tile.width
     programs = ceil_div(rows, tile.width) * ceil_div(outputs, tile.height)
     return Launch(programs, numbers, tile.warps, tile.stages)
 
@@ -252,7 +254,7 @@ class _Cut(NamedTuple):
     row_parts: int
 
 
-@caches.bounded
+@bounded
 def _cut(target: Target, shape: tuple[int, ...], outputs: int, is_shared: bool) -> _Cut:
     rows, stacks, inputs = shape
     _, tile, _, strips = sizes_for(target, outputs, inputs)
@@ -267,7 +269,7 @@ def _cut(target: Target, shape: tuple[int, ...], outputs: int, is_shared: bool) 
 
 @launcher(_x_gradient)
 def _for_x(
-    setting: tuple[Call, int], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Tensor
+    setting: tuple[Job, int], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Tensor
 ) -> Launch:
     (call, parts), (y, dy, _), (rows, groups, _) = setting, rest, x.shape
     (sizes, common), terms = _described(call, x, weight, bias, dy), 1
@@ -284,7 +286,7 @@ def _for_x(
 
 @launcher(_weight_gradient)
 def _for_weight(
-    setting: tuple[Call, int, int], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Tensor
+    setting: tuple[Job, int, int], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Tensor
 ) -> Launch:
     (call, bands, parts), (y, dy, dweight, _), (rows, stacks, _) = setting, rest, x.shape
     sizes, common = _described(call, x, weight, bias, dy)
@@ -296,8 +298,8 @@ def _for_weight(
     return Launch(programs, numbers, tile.warps, tile.stages)
 
 
-def backward(call: Call, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients) -> None:
-    """The gradients are contiguous. Without y, the fold was a sum."""
+def backward(call: Job, operands: Operands, y: Tensor | None, dy: Tensor, into: Gradients) -> None:
+    """The gradients are contiguous. Without y, the reduction was a sum."""
     (x, weight, _, _, bias, _), stacks, outputs = operands, call[0].groups, dy.shape[1]
     expect(x, into.x, *x.shape)
     expect(x, into.weight, *weight.shape)

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._op import caches
+from ..._op.memo import bounded
 from ..gpu.health import LaunchError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -41,7 +41,7 @@ def launcher(kernel: Any, **options: object) -> Callable[[Callable[..., Launch]]
     """
 
     def decorate(describe: Callable[..., Launch]) -> Callable[..., None]:
-        memo_under = caches.bounded(lambda key: _Memo())
+        memo_under = bounded(lambda key: _Memo())
 
         def launch(setting: Hashable, *arguments: Any) -> None:
             key: list[Hashable] = [setting]

@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._op import caches
-from ..._op.spec import Gradients
+from ..._op.memo import bounded
+from ..operands import Gradients
 from .launch import Launch, ceil_div, expect, launcher, vector_strides, weight_strides
 from .rows import BATCH_DEPENDENT, dot, group_size, grouping_of, row_strides, rows_at, span
 from .shares import add_up, room_for, share
-from .tiles import PROGRAMS, Call
+from .tiles import PROGRAMS, Job
 
 _LEAST_ROWS_A_SLICE = 256
 _ROUTED_ROWS_A_SLICE = 2048
@@ -106,16 +106,16 @@ class _Cut(NamedTuple):
     slices: int  # Of the rows of each.
 
 
-@caches.bounded
-def _cut(call: Call, rows: int, weight_shape: tuple[int, ...], multiplies: bool) -> _Cut:
-    (spec, target), (outputs, inputs) = call, weight_shape[-2:]
+@bounded
+def _cut(call: Job, rows: int, weight_shape: tuple[int, ...], multiplies: bool) -> _Cut:
+    (op, target), (outputs, inputs) = call, weight_shape[-2:]
     tile = target.tile("outer_product", inputs % 16 == outputs % 16 == 0)
-    groups, _, total = grouping_of(spec, rows)
+    groups, _, total = grouping_of(op, rows)
     output_tiles, strips = ceil_div(outputs, tile.height), ceil_div(inputs, tile.width) * multiplies
     tiles = output_tiles * max(strips, 1)
     bands = min(groups, ceil_div(PROGRAMS, tiles)) if len(weight_shape) == 2 else groups
     slices = min(ceil_div(PROGRAMS, tiles * bands), total // (groups * _LEAST_ROWS_A_SLICE))
-    if spec.layout == "routed":  # One group may have all the rows.
+    if op.layout == "routed":  # One group may have all the rows.
         as_large_as_the_batch = total * (inputs + outputs) // (2 * bands * inputs * outputs)
         slices = max(slices, min(total // _ROUTED_ROWS_A_SLICE, as_large_as_the_batch))
     return _Cut(output_tiles, strips, bands, max(slices, 1))
@@ -123,10 +123,10 @@ def _cut(call: Call, rows: int, weight_shape: tuple[int, ...], multiplies: bool)
 
 @launcher(_outer_product)
 def _launch(
-    setting: tuple[Call, _Cut], x: Tensor, dy: Tensor, weight: Tensor, *rest: Tensor | None
+    setting: tuple[Job, _Cut], x: Tensor, dy: Tensor, weight: Tensor, *rest: Tensor | None
 ) -> Launch:
-    ((spec, target), cut), (r, s, *_, dbias) = setting, rest
-    groups, inputs, outputs = spec.groups, x.shape[-1], dy.shape[-1]
+    ((op, target), cut), (r, s, *_, dbias) = setting, rest
+    groups, inputs, outputs = op.groups, x.shape[-1], dy.shape[-1]
     expect(dy, x, *x.shape)
     for gradient, shape in zip(rest[4:6], (weight.shape, (groups, inputs)), strict=True):
         if gradient is not None and gradient.shape[-len(shape) :] != shape:
@@ -136,15 +136,15 @@ def _launch(
         *row_strides(groups, x, x), *row_strides(groups, x, dy),
         *weight_strides(dy, weight, groups, outputs, inputs)[1:],
         *vector_strides(dy, r, groups, inputs), *vector_strides(dy, s, groups, outputs),
-        *grouping_of(spec, len(x)), inputs, outputs, cut.strips, cut.slices, cut.bands,
-        spec.layout == "stacked", tile.height, tile.width, tile.depth, target.dot_precision,
+        *grouping_of(op, len(x)), inputs, outputs, cut.strips, cut.slices, cut.bands,
+        op.layout == "stacked", tile.height, tile.width, tile.depth, target.dot_precision,
     )  # fmt: skip
     programs = (cut.strips + (dbias is not None)) * cut.output_tiles * cut.bands * cut.slices
     return Launch(programs, numbers, tile.warps, tile.stages)
 
 
 def outer_product(
-    call: Call, x: Tensor, dy: Tensor, weight: Tensor, *rest: Tensor | None, into: Gradients
+    call: Job, x: Tensor, dy: Tensor, weight: Tensor, *rest: Tensor | None, into: Gradients
 ) -> None:
     """Fill every gradient but that of x. `rest` is r, s, and the routing's order and starts.
 

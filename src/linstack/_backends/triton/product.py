@@ -15,7 +15,7 @@ from .rows import (
     rows_times_columns,
     span,
 )
-from .tiles import Call
+from .tiles import Job
 
 
 @triton.jit
@@ -84,18 +84,18 @@ def _product(
 
 
 @launcher(_product)
-def product(call: Call, x: Tensor, y: Tensor, weight: Tensor, *rest: Tensor | None) -> Launch:
-    (spec, target), (r, s, bias, _, _) = call, rest
+def product(call: Job, x: Tensor, y: Tensor, weight: Tensor, *rest: Tensor | None) -> Launch:
+    (op, target), (r, s, bias, _, _) = call, rest
     inputs, outputs = x.shape[-1], y.shape[-1]
     tile = target.tile("product", inputs % 16 == outputs % 16 == 0)
-    groups, run, total = grouping_of(spec, len(x))
+    groups, run, total = grouping_of(op, len(x))
     tiles_a_group = ceil_div(run + min(max(total - groups * run, 0), run), tile.height)
-    tiles = total // tile.height + groups if spec.layout == "routed" else groups * tiles_a_group
+    tiles = total // tile.height + groups if op.layout == "routed" else groups * tiles_a_group
     numbers = (
         *row_strides(groups, x, x), *row_strides(groups, x, y),
         *weight_strides(x, weight, groups, outputs, inputs), *vector_strides(x, r, groups, inputs),
         *vector_strides(x, s, groups, outputs), *vector_strides(x, bias, groups, outputs),
         groups, run, total, inputs, outputs, tiles_a_group,
-        spec.layout == "stacked", tile.height, tile.width, tile.depth, target.dot_precision,
+        op.layout == "stacked", tile.height, tile.width, tile.depth, target.dot_precision,
     )  # fmt: skip
     return Launch(tiles * ceil_div(outputs, tile.width), numbers, tile.warps, tile.stages)

@@ -5,18 +5,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._op.spec import Spec
+from ..._op.description import Op
 
 # Triton compiles anew when an integer argument becomes 1 or a multiple of 16. These arguments
 # change with the batch size, so the kernels tell Triton not to look at their values.
 BATCH_DEPENDENT = ["run", "total", "x_group", "y_group"]
 
 
-def grouping_of(spec: Spec, rows: int) -> tuple[int, int, int]:
+def grouping_of(op: Op, rows: int) -> tuple[int, int, int]:
     """The kernels' `groups`, `run` and `total`. Stacked rows count as one run for each group."""
-    if spec.layout == "stacked":
-        return spec.groups, rows, rows * spec.groups
-    return spec.groups, spec.run, rows
+    if op.layout == "stacked":
+        return op.groups, rows, rows * op.groups
+    return op.groups, op.block_rows, rows
 
 
 def row_strides(groups: int, x: Tensor, rows: Tensor) -> tuple[int, int, int, int]:

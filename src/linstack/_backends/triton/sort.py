@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
+from ..._op.description import Routing
 from ..._op.reference import settled
-from ..._op.spec import Routing
 from .launch import Launch, launcher
 
 _BLOCK = 2048

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..._op.chain import Step
+from ..._op.description import Step
 from .equations import activation, is_kept
 from .launch import Launch, ceil_div, expect, launcher
 from .rows import block_at, row_strides, span

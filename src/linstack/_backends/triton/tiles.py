@@ -1,11 +1,11 @@
 """The size of each kernel's tiles. A new batch size never needs a new tile.
 
-`python -m benchmarks.gpu.counts` shows what each needs in registers and shared memory.
+`python -m benchmarks gpu-counts` shows what each needs in registers and shared memory.
 """
 
 from typing import NamedTuple, TypeAlias
 
-from ..._op.spec import Spec
+from ..._op.description import Op
 from .launch import INTERPRETED
 
 # This many programs fill a large GPU.
@@ -43,26 +43,26 @@ class Target(NamedTuple):
         return "split" if self.precision == "float32" else "direct"
 
 
-Call: TypeAlias = tuple[Spec, Target]
+Job: TypeAlias = tuple[Op, Target]
 
-# For each kernel, its tiles in float32, in TF32 and in 16 bits. The forward kernel of a fold takes
-# its depth from the head's.
+# For each kernel, its tiles in float32, in TF32 and in 16 bits. A reduction's forward kernel
+# takes its depth from the head's.
 _Tiles: TypeAlias = dict[str, tuple[Tile, Tile, Tile]]
 _USUAL: _Tiles = {
     "product": (Tile(64, 64, 16, 4, 3), Tile(128, 64, 32, 8, 3), Tile(128, 128, 32, 8, 4)),
     "outer_product": (Tile(64, 64, 16, 8, 3), Tile(64, 64, 32, 4, 3), Tile(128, 128, 32, 8, 3)),
-    "fold": (Tile(64, 32, 0, 4, 2), Tile(64, 32, 0, 8, 2), Tile(64, 64, 0, 4, 3)),
+    "reduce": (Tile(64, 32, 0, 4, 2), Tile(64, 32, 0, 8, 2), Tile(64, 64, 0, 4, 3)),
     "head": (Tile(128, 16, 64, 8, 2), Tile(64, 16, 128, 4, 2), Tile(128, 16, 128, 8, 2)),
     "odd product": (Tile(64, 32, 16, 8, 3), Tile(64, 64, 32, 8, 3), Tile(64, 64, 32, 8, 3)),
     "odd outer_product": (Tile(64, 32, 32, 8, 3), Tile(64, 64, 32, 8, 3), Tile(64, 64, 32, 8, 3)),
-    "odd fold": (Tile(64, 32, 0, 8, 2), Tile(64, 32, 0, 4, 2), Tile(64, 32, 0, 4, 2)),
+    "odd reduce": (Tile(64, 32, 0, 8, 2), Tile(64, 32, 0, 4, 2), Tile(64, 32, 0, 4, 2)),
     "odd head": (Tile(128, 16, 64, 8, 2), Tile(128, 16, 64, 8, 2), Tile(128, 16, 64, 8, 2)),
 }
 # Hopper and Blackwell's large cards multiply straight from shared memory, which frees registers.
 _LARGE: _Tiles = {
     "product": (Tile(128, 64, 32, 8, 3), *_USUAL["product"][1:]),
     "outer_product": (Tile(64, 64, 32, 4, 3), *_USUAL["outer_product"][1:]),
-    "fold": (Tile(64, 32, 0, 4, 2), Tile(64, 64, 0, 4, 2), Tile(64, 64, 0, 4, 3)),
+    "reduce": (Tile(64, 32, 0, 4, 2), Tile(64, 64, 0, 4, 2), Tile(64, 64, 0, 4, 3)),
     "head": (Tile(128, 16, 64, 8, 2), Tile(128, 32, 128, 8, 2), Tile(128, 32, 128, 8, 2)),
 }
 # The key is the kernel, the kind of number, and a major compute capability or None for any other.

@@ -1,0 +1,45 @@
+"""Faster methods for modules that only call others in turn."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._layers.stacked_linear import StackedLinearLayer
+from .._members.stack_hooks import _feed_every_stack
+from .._torch.modules import bare_state, children_in_turn, has_only_pre_hook, torchs_call
+from .sequences import call_in_turn
+
+_OTHER_RANK = "the input is not (rows, members, features)"
+
+
+def sequential(module: Any, input: Any) -> Any:
+    return call_in_turn(children_in_turn(module), input)
+
+
+def call_sequential(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """This replaces torch's call, to skip the hook of `stack` where it would change nothing.
+
+    A stacked layer shares out its input by itself, and the hook would be a fifth of a small call.
+    """
+    if has_only_pre_hook(module, _feed_every_stack) and len(module):
+        first = children_in_turn(module)[0]
+        if type(first) is StackedLinearLayer and bare_state(first):
+            return module.forward(*args, **kwargs)
+    return torchs_call(module, *args, **kwargs)
+
+
+def blocks(module: Any, x: Tensor) -> Any:
+    if x.dim() != 3:
+        return _OTHER_RANK
+    return call_in_turn(module.blocks, x)
+
+
+def affine_and_blocks(module: Any, x: Tensor) -> Any:
+    if x.dim() != 3:
+        return _OTHER_RANK
+    return call_in_turn([module.affine, *module.blocks], x)
+
+
+def blocks_and_output(module: Any, x: Tensor) -> Any:
+    last = [] if module.output is None else [module.output]
+    return call_in_turn([*module.blocks, *last], x)

@@ -1,0 +1,107 @@
+"""Reads a module as the steps of a chain. This happens at every call, so any change is honoured.
+
+A reader gets the module's `__dict__`, and returns None for a module that it does not understand.
+"""
+
+from torch import nn
+
+from .._fusing.steps import READERS, ModuleReader, Reading, State, weight_and_bias
+from .._layers.batch_linear import BatchLinear
+from .._layers.rank_one import in_dtype_of, observed
+from .._layers.stacked_linear import StackedLinearLayer
+from .._layers.stacked_norm import StackedLayerNorm
+from .._op.description import Members, Step
+from .._other_packages.fingerprints import Code
+from .._torch.modules import CHILDREN, PARAMETERS, bare_state
+from .._torch.patches import patched_function
+
+# A subclass is another key, because it may compute anything. Each class comes with the `forward`
+# that its reader describes, and a foreign class with its code, in case someone replaces those.
+_REGISTERED: dict[type, tuple[object, ModuleReader, Code | None, type]] = {}
+
+
+def register(
+    cls: type[nn.Module],
+    reader: ModuleReader,
+    code: Code | None = None,
+    stands_for: type | None = None,
+) -> None:
+    """`stands_for` is the class under which `patched_function` knows what this one calls."""
+    _REGISTERED[cls] = cls.forward, reader, code, stands_for or cls
+
+
+def is_known(module: nn.Module) -> bool:
+    return type(module) in _REGISTERED
+
+
+def read(module: nn.Module) -> Reading | None:
+    """The module's steps and their tensors, if calling it would do just that and run no hook."""
+    cls = type(module)
+    if cls not in _REGISTERED:
+        return None
+    (forward, reader, code, stands_for), state = _REGISTERED[cls], bare_state(module)
+    if state is None or cls.forward is not forward or patched_function(stands_for):
+        return None
+    if code is not None and (code.replaced_function() or code.own_method_of(module)):
+        return None
+    try:
+        return reader(state)
+    except KeyError:  # FSDP1, for one, replaces parameters by plain attributes.
+        return None
+
+
+def weight_alone(step: Step) -> ModuleReader:
+    return lambda state: ((step,), (state[PARAMETERS]["weight"],))
+
+
+def _around_a_linear(state: State, members: Members, promotes: bool) -> Reading | None:
+    child, own = read(state[CHILDREN]["linear"]), state[PARAMETERS]
+    r, s, bias = own["r_group"], own["s_group"], own["bias"]
+    if child is None or child[0] != (_PRODUCT,) or r is None or s is None:
+        return None
+    scale, weight = Step("scale", 0.0, members, None, promotes), child[1][0]
+    if not promotes and weight is not None and r.dtype is not weight.dtype:
+        r, s = in_dtype_of(weight, r, s)
+    if bias is None:
+        return (scale, _PRODUCT, scale), (r, weight, s)
+    shift = Step("shift", 0.0, members, None, promotes)
+    return (scale, _PRODUCT, scale, shift), (r, weight, s, bias)
+
+
+def _batch_linear(state: State) -> Reading | None:
+    if observed.by is not None:
+        return None
+    members = Members("stacked" if state.get("member_dim") else "blocked", broadcasts=True)
+    return _around_a_linear(state, members, promotes=False)
+
+
+def rank_one_in_blocks(state: State) -> Reading | None:
+    if len(state[PARAMETERS]["r_group"]) != state["num_estimators"]:
+        return None
+    return _around_a_linear(state, Members("blocked", rank=2), promotes=True)
+
+
+def rank_one_along_dim_1(state: State) -> Reading | None:
+    """The older TabM may leave out either scale, and share the bias."""
+    own = state[PARAMETERS]
+    r, s, bias = own["r"], own["s"], own["bias"]
+    if r is None and s is None:
+        return None  # No step would be left to insist on three dimensions.
+    shift = _SHARED_SHIFT if bias is not None and bias.dim() == 1 else _SHIFT_ALONG_1
+    pairs = (_SCALE_ALONG_1, r), (_PRODUCT, own["weight"]), (_SCALE_ALONG_1, s), (shift, bias)
+    present = [pair for pair in pairs if pair[1] is not None]
+    return tuple([step for step, _ in present]), tuple([tensor for _, tensor in present])
+
+
+_PRODUCT, _SHARED_SHIFT = Step("product"), Step("shift", promotes=True)
+_SCALE_ALONG_1 = Step("scale", members=Members("stacked", broadcasts=True, rank=3), promotes=True)
+_SHIFT_ALONG_1 = _SCALE_ALONG_1._replace(kind="shift")
+for _cls, _readers in READERS.items():
+    register(_cls, _readers.from_module)
+register(
+    StackedLinearLayer,
+    weight_and_bias(Step("product", members=Members("stacked", broadcasts=True))),
+)
+register(StackedLayerNorm, READERS[nn.LayerNorm].from_module)
+register(nn.Identity, lambda state: ((), ()))
+register(BatchLinear, _batch_linear)
