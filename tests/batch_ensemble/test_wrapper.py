@@ -10,6 +10,7 @@ import pickle
 import queue
 import random
 import threading
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -477,6 +478,45 @@ def test_a_new_setting_is_checked_but_a_schedule_or_a_counter_is_not_for_long():
     assert (counts[:4], counts[-3:]) == ([6, 1, 9, 1], [4] * 3)
 
 
+@dataclasses.dataclass
+class _Config:
+    is_centred: bool
+
+
+@pytest.mark.parametrize("kind", [_Config, types.SimpleNamespace, dict])
+def test_a_changed_config_is_checked(kind):
+    def forward(m, x):
+        is_centred = m.config["is_centred"] if kind is dict else m.config.is_centred
+        return m.b(m.a(x) - m.a(x).mean(0)) if is_centred else m.b(m.a(x))
+
+    model, x = _wrapped(forward), torch.randn(8, 3)
+    config = model.core_model.config = kind(is_centred=False)
+    assert not _runs_in_turn(model, x)
+    (config if kind is dict else vars(config))["is_centred"] = True
+    assert_close(model(x), _definition(model, x))
+
+
+def test_a_later_hook_is_checked():
+    model, x = _wrapped(lambda m, x: m.b(m.a(x))), torch.randn(8, 3)
+    assert not _runs_in_turn(model, x)
+    with model.core_model.a.register_forward_hook(lambda _, __, y: y - y.mean(0)):
+        views = [linstack.member_view(model.core_model, member) for member in range(4)]
+        assert_close(
+            model(x), torch.cat([view(rows) for view, rows in zip(views, x.chunk(4), strict=True)])
+        )
+    assert not _runs_in_turn(model, x)
+
+
+def test_a_cache_that_grows_is_not_checked_for_long():
+    passes = itertools.count()
+    model, x = _wrapped(lambda m, x: (next(passes), m.a(x))[1]), torch.randn(8, 3)
+    cache = model.core_model.cache = {}
+    for step in range(8):
+        cache[step], before = step, next(passes)
+        model(x)
+    assert next(passes) - before - 1 == 1
+
+
 def test_a_model_that_runs_only_member_by_member():
     def forward(m, x):
         y = m.a(x) + torch.ones(6, 3)[: len(x)]
@@ -492,7 +532,7 @@ def _in_chunks(m, x):
 
 
 @pytest.mark.parametrize("shape", [(128, 1, 3), (8, 32, 3), (7, 4, 3)])
-def test_sizes_belong_to_the_form(shape):
+def test_other_sizes_are_checked(shape):
     model, x = _wrapped(_in_chunks), torch.randn(shape)
     assert not _runs_in_turn(model, torch.randn(8, 4, 3))
     assert_close(model(x), _definition(model, x))

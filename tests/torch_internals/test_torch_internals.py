@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import linstack
-from linstack._torch import calls, modules, names
+from linstack._torch import calls, hooks, modules, names
 from tests.support import run_python
 
 
@@ -197,7 +197,7 @@ def test_the_stand_ins_agree_with_torchs_private_functions():
 
 def test_this_torch_has_every_private_name():
     assert (names.NO_KERNELS, names.NO_VMAP, names.NO_PLACEHOLDERS) == (None, None, None)
-    assert all(isinstance(table, dict) for table in modules._GLOBAL_HOOKS)
+    assert all(isinstance(table, dict) for table in hooks._GLOBAL_HOOKS)
 
 
 @pytest.mark.torchscript
@@ -224,19 +224,19 @@ def test_fast_attribute_access():
     linear = nn.Linear(2, 2, bias=False)
     assert modules.attributes(nn.Sequential(linear), "0", "training") == [linear, True]
     assert modules.attributes(linear, "weight")[0] is linear.weight
-    assert modules.bare_weight(linear, nn.Linear) is linear.weight
-    assert modules.bare_weight(linear, nn.Conv1d) is None
-    assert modules.bare_weight(nn.Linear(2, 2), nn.Linear) is None
+    assert hooks.bare_weight(linear, nn.Linear) is linear.weight
+    assert hooks.bare_weight(linear, nn.Conv1d) is None
+    assert hooks.bare_weight(nn.Linear(2, 2), nn.Linear) is None
     prune.identity(linear, "weight")
     assert modules.attributes(linear, "weight")[0] is linear.weight
-    assert modules.bare_weight(linear, nn.Linear) is None
+    assert hooks.bare_weight(linear, nn.Linear) is None
 
 
 def test_finding_and_removing_hooks():
-    module, hook = modules.NeverBypassed(), lambda *_: None
-    assert modules.call_changers(module) == []
+    module, hook = hooks.NeverBypassed(), lambda *_: None
+    assert hooks.call_changers(module) == []
     module.register_forward_pre_hook(hook, with_kwargs=True)
     module.register_full_backward_hook(hook)
-    assert modules.call_changers(module) == [hook, hook]
-    modules.remove_hooks(module, lambda found: found is hook)
-    assert sum(map(len, modules.hook_tables(module))) == 1  # the marker
+    assert hooks.call_changers(module) == [hook, hook]
+    hooks.remove_hooks(module, lambda found: found is hook)
+    assert sum(map(len, hooks.hook_tables(module))) == 1  # the marker

@@ -1,0 +1,1 @@
+"""`accelerate`, `auto_accelerate` and `explain`."""

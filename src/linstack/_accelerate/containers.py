@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .._layers.stacked_linear import StackedLinearLayer
 from .._members.stack_hooks import _feed_every_stack
-from .._torch.modules import bare_state, children_in_turn, has_only_pre_hook, torchs_call
+from .._torch.hooks import bare_state, has_only_pre_hook
+from .._torch.modules import children_in_turn, torchs_call
 from .sequences import call_in_turn
 
 _OTHER_RANK = "the input is not (rows, members, features)"

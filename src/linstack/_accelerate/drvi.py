@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from .._op.context import credit
 from .._op.description import PRODUCTS
 from .._other_packages.matching import MATCH, UNACCELERATED
-from .._torch.modules import attributes, bare_state, stand_in
+from .._torch.hooks import bare_state
+from .._torch.modules import attributes, stand_in
 from .layers import dtype_after, is_plain_index, stacked_in
 from .readers import is_known, read
 from .sequences import call_in_turn

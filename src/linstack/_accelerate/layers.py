@@ -16,7 +16,8 @@ from .._arguments.routes import routes_to_stacks
 from .._arguments.stacked import check_and_describe_stacked
 from .._backends.selection import runs_plain_torch
 from .._torch.calls import any_autocast_enabled, autocast_dtype, mode_of
-from .._torch.modules import attributes, bare_weight
+from .._torch.hooks import bare_weight
+from .._torch.modules import attributes
 from ..functional import stacked_linear
 
 _NO_FASTER = (

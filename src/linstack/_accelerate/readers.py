@@ -12,7 +12,8 @@ from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedLayerNorm
 from .._op.description import Members, Step
 from .._other_packages.fingerprints import Code
-from .._torch.modules import CHILDREN, PARAMETERS, bare_state
+from .._torch.hooks import bare_state
+from .._torch.modules import CHILDREN, PARAMETERS
 from .._torch.patches import patched_function
 
 # A subclass is another key, because it may compute anything. Each class comes with the `forward`

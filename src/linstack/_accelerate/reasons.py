@@ -4,7 +4,7 @@ from torch import nn
 
 from .._layers.members import HasMembers
 from .._other_packages.matching import Match, match_of
-from .._torch.modules import call_changers
+from .._torch.hooks import call_changers
 from .._torch.patches import patched_function
 from .accelerate import (
     can_join_a_run,

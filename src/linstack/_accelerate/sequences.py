@@ -11,7 +11,8 @@ from .._fusing import chains
 from .._op.context import credit, forced, journal, note
 from .._op.description import Steps
 from .._torch.calls import mode_of
-from .._torch.modules import any_global_hook, bare_state, children_in_turn
+from .._torch.hooks import any_global_hook, bare_state
+from .._torch.modules import children_in_turn
 from .._torch.notices import say_once
 from .._torch.patches import patched_function
 from .dropout import FastDropout

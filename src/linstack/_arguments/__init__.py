@@ -1,0 +1,1 @@
+"""From the arguments of a layer's call to an op."""

@@ -70,9 +70,8 @@ def checked_routes(
     if ignore_index is not None:
         index = indices.integers(name, index, stacks, device)
         ignored = index == ignore_index
-        if (
-            mode == "eager" and index.is_cpu and not ignored.any()
-        ):  # Only a CPU can tell at no cost.
+        # Only a CPU can tell at no cost that no row is ignored.
+        if mode == "eager" and index.is_cpu and not ignored.any():
             ignored = None
         else:
             index = index.masked_fill(ignored, 0)
@@ -95,9 +94,8 @@ def routes_to_members(
     member: IndexLike, members: int, member_dim: int, mode: Mode, x: Tensor
 ) -> Routes:
     """x is (N, ..., I), and `member` names one member for all of it, or one for each of the N."""
-    index = indices.positions(
-        "member", checked_member(x, member, member_dim), members, x.device, mode
-    )
+    member = checked_member(x, member, member_dim)
+    index = indices.positions("member", member, members, x.device, mode)
     return Routes(index, (*index.shape, *[1] * (x.dim() - 2)) if index.dim() else ())
 
 

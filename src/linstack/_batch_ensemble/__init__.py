@@ -1,0 +1,1 @@
+"""`BatchEnsemble`, which runs a model whose members share their weights."""

@@ -20,7 +20,8 @@ from .._objects.snapshot import Snapshot, has_values, other_random_numbers
 from .._op.context import unnoted
 from .._torch.calls import never_compiled
 from .._torch.dispatch import DispatchMode, is_higher_order, one_mode_at_a_time, written_by
-from .._torch.modules import BOOKKEEPING, tables, tables_of_calls
+from .._torch.hooks import tables_of_calls
+from .._torch.modules import BOOKKEEPING, tables
 from .alone import result_of, run_view
 from .batch import Batch
 from .draws import without_chance

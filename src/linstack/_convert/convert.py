@@ -15,9 +15,9 @@ from .._layers.batch_attention import _BatchMultiheadAttention
 from .._layers.rank_one import Child, RankOneLayer
 from .._layers.scale_init import check_init
 from .._members.axis import OLD_SETTINGS, WAS_PLAIN, outer_modules
+from .._members.foreign import foreign_layers
 from .._members.pretrained import block_plain_loading, is_a_pretrained_model
 from .._members.shards import check_not_sharded
-from .._members.undeclared import foreign_layers
 from .._objects import references
 from .._objects.copies import Model
 from .._stored import _load_untied_biases

@@ -17,7 +17,7 @@ from .._layers.members import HoldsModels
 from .._layers.rank_one import Child, RankOneLayer
 from .._layers.transposed_linear import _TransposedBatchLinear, is_transposed_linear
 from .._objects.bytecode import bypassed_children, may_read
-from .._torch.modules import call_changers
+from .._torch.hooks import call_changers
 
 Filter: TypeAlias = str | type | Iterable[str | type] | None
 Modules: TypeAlias = dict[str, nn.Module]

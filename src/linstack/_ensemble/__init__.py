@@ -1,0 +1,1 @@
+"""`Ensemble`, which runs independent models in one call."""

@@ -12,7 +12,8 @@ from .._objects.references import Cache
 from .._op.context import forced, journal, note
 from .._torch import checkpoints
 from .._torch.calls import is_transformed
-from .._torch.modules import any_global_hook, caches_parametrizations
+from .._torch.hooks import any_global_hook
+from .._torch.modules import caches_parametrizations
 from .._torch.names import NO_VMAP
 from .._torch.notices import say_once
 from .pace import Pace

@@ -25,16 +25,8 @@ from .._members.frozen_buffers import _KeepBuffers
 from .._objects.attributes import SETTINGS, TRAINERS
 from .._objects.references import Cache, attributes, is_a
 from .._objects.watch import Contents, Watch, is_array, value_of
-from .._torch.modules import (
-    BOOKKEEPING,
-    BUFFERS,
-    CHILDREN,
-    PARAMETERS,
-    call_hooks,
-    is_compiled,
-    tables,
-    tables_of_calls,
-)
+from .._torch.hooks import call_hooks, tables_of_calls
+from .._torch.modules import BOOKKEEPING, BUFFERS, CHILDREN, PARAMETERS, is_compiled, tables
 from .refusal import NotVectorisable
 from .slots import Slot
 from .stacked.rows import Moved, RowTable

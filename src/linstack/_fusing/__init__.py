@@ -1,0 +1,1 @@
+"""From a run of torch's layers to one chain."""

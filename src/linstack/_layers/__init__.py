@@ -1,0 +1,1 @@
+"""The modules: their parameters, initialisation and `repr`."""

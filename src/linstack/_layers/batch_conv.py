@@ -18,7 +18,8 @@ from .._backends.aten.convolution import (
 )
 from .._op.reference import gathered
 from .._torch.calls import any_autocast_enabled, mode_of
-from .._torch.modules import attributes, bare_weight
+from .._torch.hooks import bare_weight
+from .._torch.modules import attributes
 from .rank_one import RankOneLayer, in_dtype_of, observed
 from .sources import common_arguments
 

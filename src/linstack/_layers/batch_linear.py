@@ -8,7 +8,8 @@ from .._arguments import checks, rows
 from .._arguments.indices import IndexLike
 from .._arguments.routes import checked_member, member_of_each_row
 from .._op.reference import gathered
-from .._torch.modules import attributes, bare_weight
+from .._torch.hooks import bare_weight
+from .._torch.modules import attributes
 from ..functional import batch_linear
 from .rank_one import RankOneLayer, in_dtype_of, observed
 from .sources import linear_arguments

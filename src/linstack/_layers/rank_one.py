@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._arguments.checks import check_count
 from .._arguments.indices import IndexLike
-from .._torch.modules import NeverBypassed
+from .._torch.hooks import NeverBypassed
 from .auto_init import automatic_init
 from .members import HasMembers
 from .scale_init import check_init, default_bound, init_scale_

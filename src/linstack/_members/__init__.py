@@ -1,0 +1,1 @@
+"""The functions that work on the members of any ensemble."""

@@ -14,7 +14,8 @@ from .._layers.stacked_norm import StackedBatchNorm1d, StackedLayerNorm
 from .._objects.attributes import SETTINGS
 from .._objects.copies import Model, copy_with
 from .._other_packages.matching import UNACCELERATED
-from .._torch.modules import BOOKKEEPING, call_changers, first_inside, has_gradient_hooks
+from .._torch.hooks import call_changers, has_gradient_hooks
+from .._torch.modules import BOOKKEEPING, first_inside
 from .stack_hooks import _copy_for_every_stack, _feed_every_stack
 
 _ELEMENTWISE = """AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh

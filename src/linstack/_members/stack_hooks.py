@@ -8,7 +8,8 @@ from .._layers.members import HasMembers
 from .._objects.containers import Args, Arguments, Kwargs, map_tensors
 from .._stored import old_stack_subset
 from .._torch.calls import hidden_from_jit_trace
-from .._torch.modules import call_hooks, first_inside
+from .._torch.hooks import call_hooks
+from .._torch.modules import first_inside
 
 
 def is_made_by_stack(module: nn.Module) -> bool:

@@ -13,8 +13,9 @@ from .._layers.rank_one import Child, RankOneLayer
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.transposed_linear import _TransposedBatchLinear
 from .axis import member_counts, member_tensors, outer_modules
+from .foreign import foreign_layers
 from .shards import check_not_sharded
-from .undeclared import check_nothing_undeclared, foreign_layers
+from .undeclared import check_nothing_undeclared
 
 
 def param_groups(

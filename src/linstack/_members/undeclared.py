@@ -1,7 +1,6 @@
-"""What has members and is not linstack's: other packages' layers, and users' own modules."""
+"""Refuses a model that may have members where linstack cannot see or change them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,51 +11,12 @@ from .._stored import PLAIN_SHAPES
 from .._torch.calls import hidden_from_jit_trace
 from .._torch.modules import BOOKKEEPING
 from .axis import DECLARED, WAS_PLAIN, declared_names, member_counts, only_count, outer_modules
+from .foreign import ForeignLayer, foreign_layers, is_packed_layer
 from .stack_hooks import is_made_by_stack
 
 _HOLDERS = nn.Module, nn.ModuleList, nn.ParameterList, nn.ParameterDict
 # The modules of these packages know nothing of members, whatever their sizes.
 _PLAIN_PACKAGES = "torch", "linstack", "transformers", "torchvision", "timm", "rtdl_num_embeddings"
-
-
-class ForeignLayer(NamedTuple):
-    label: str
-    module: nn.Module
-    members: int
-    tensors: tuple[Tensor, ...] = ()  # Those with a row for each member, where that is known.
-    is_rank_one: bool = False
-    is_packed: bool = False  # A member then has an equal run of each tensor, and not one row.
-
-
-def foreign_layers(model: nn.Module) -> Iterator[ForeignLayer]:
-    """The layers with members that are known by their classes. No package is ever imported."""
-    for path, module in outer_modules(model).items():
-        if isinstance(module, HasMembers) or declared_names(module) is not None:
-            continue
-        if (match := match_of(module)) and (layout := match.layout):
-            tensors = [getattr(module, name, None) for name in layout.per_member]
-            least = 1 if layout.packed_by else 2
-            found = tuple(t for t in tensors if isinstance(t, Tensor) and t.dim() >= least)
-            if found:
-                members = getattr(module, layout.packed_by) if layout.packed_by else len(found[0])
-                kinds = layout.is_rank_one, layout.packed_by is not None
-                # A sparse weight has its members along a diagonal.
-                found = () if any(tensor.is_sparse for tensor in found) else found
-                yield ForeignLayer(label(path, module), module, members, found, *kinds)
-        elif (
-            _is_packed(module)
-            and next(module.parameters(), next(module.buffers(), None)) is not None
-        ):
-            yield ForeignLayer(label(path, module), module, 0, is_packed=True)
-
-
-def _is_packed(module: nn.Module) -> bool:
-    """Whether it is a known layer that lays its members end to end along the features."""
-    return any(
-        (cls.__module__.startswith("torch_uncertainty.layers.") and "Packed" in cls.__name__)
-        or (cls.__module__, cls.__name__) == ("tabm", "BatchNorm1dEnsemble")
-        for cls in type(module).__mro__
-    )
 
 
 def _undeclared(model: nn.Module, count: int, with_counts: bool) -> Iterator[str]:
@@ -91,7 +51,7 @@ def _undeclared(model: nn.Module, count: int, with_counts: bool) -> Iterator[str
 def _is_the_users(module: nn.Module) -> bool:
     if type(module).__module__.partition(".")[0] in _PLAIN_PACKAGES:
         return type(module) in _HOLDERS
-    return not (isinstance(module, HasMembers) or match_of(module) or _is_packed(module))
+    return not (isinstance(module, HasMembers) or match_of(module) or is_packed_layer(module))
 
 
 def _has_a_part_for_each(module: nn.Module, count: int) -> bool:

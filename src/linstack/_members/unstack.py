@@ -12,7 +12,8 @@ from .._objects.bytecode import uses_of_weights
 from .._objects.copies import copy_with
 from .._other_packages.matching import UNACCELERATED
 from .._stored import OLD_HOOKS, PLAIN_SHAPES
-from .._torch.modules import call_changers, first_inside, remove_hooks
+from .._torch.hooks import call_changers, remove_hooks
+from .._torch.modules import first_inside
 from .axis import OLD_SETTINGS, WAS_PLAIN, counts_of, member_tensors, outer_modules
 from .frozen_buffers import _KeepBuffers
 from .pretrained import drop_broken_ties

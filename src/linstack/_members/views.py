@@ -21,9 +21,9 @@ from .._objects.copies import Model, copy_of_part
 from .._objects.references import Cache, inside
 from .._objects.watch import Watch, containers_among, state_in
 from .._torch.calls import never_compiled
+from .._torch.hooks import add_state_hooks, tables_of_calls
 from .._torch.modules import (
     BOOKKEEPING,
-    add_state_hooks,
     children_table,
     is_compiled_wrapper,
     is_scripted,
@@ -31,7 +31,6 @@ from .._torch.modules import (
     replicas_of,
     set_call,
     tables,
-    tables_of_calls,
     usual_call,
 )
 from .axis import IS_A_VIEW, WHOLE, counts_of, names_with_members, outer_modules

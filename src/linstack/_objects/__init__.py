@@ -1,0 +1,1 @@
+"""Walks, copies, watches and restores the Python objects that a model holds."""

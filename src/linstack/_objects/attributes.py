@@ -1,4 +1,4 @@
-"""Shallow copies of a model's modules, which can be given other tensors than the model has."""
+"""Sorts a module's attributes: plain settings, objects, and links back into the model."""
 
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._torch.modules import BOOKKEEPING, hooks_by_table
+from .._torch.hooks import hooks_by_table
+from .._torch.modules import BOOKKEEPING
 from .copies import leads_to
 from .references import Named, inside, is_a
 

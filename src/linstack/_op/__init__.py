@@ -1,0 +1,1 @@
+"""The one op behind layers and chains: its description, definition and `autograd.Function`."""

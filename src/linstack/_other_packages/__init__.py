@@ -1,0 +1,1 @@
+"""Recognises other packages' classes, without importing them."""

@@ -1,0 +1,1 @@
+"""Torch's own operators, for any device and dtype."""

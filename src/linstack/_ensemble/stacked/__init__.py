@@ -1,0 +1,1 @@
+"""`Ensemble(models, stacked=True)`."""

@@ -14,11 +14,10 @@ from ..._members.shards import check_not_sharded
 from ..._objects.attributes import SETTINGS, objects_of
 from ..._objects.copies import copy_with
 from ..._objects.watch import Watch, containers_among, state_in
+from ..._torch.hooks import has_gradient_hooks, hook_tables
 from ..._torch.modules import (
     BOOKKEEPING,
     children_table,
-    has_gradient_hooks,
-    hook_tables,
     is_compiled,
     replace_tensor_tables,
     tables,

@@ -1,0 +1,1 @@
+"""What an `Ensemble` does in place of vmap's own rules."""
