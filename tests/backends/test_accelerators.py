@@ -343,7 +343,7 @@ def test_inductor_gets_torchs_operators_where_the_card_has_room(name, memory):
 
 @calls
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_the_forms_by_hand_give_the_same_values_when_compiled(monkeypatch, name, dynamic):
+def test_the_ways_with_few_launches_give_the_same_values_when_compiled(monkeypatch, name, dynamic):
     monkeypatch.setattr(few_launches, "MOST_GATHERED_BYTES", 0 if name == "routed" else 1 << 29)
     ours, plain, operands = _job(name)
     torch.compiler.reset()

@@ -50,7 +50,7 @@ def _exported(function, x, strict):
     return torch.export.export(Model(), (x,), strict=strict).module()(x)
 
 
-WATCHERS = {
+TRACERS = {
     "eager": (lambda f, x: f(x), False),
     "default device": (_under(_on_cpu), False),
     "compile alone": (_compiled, True),
@@ -66,15 +66,15 @@ WATCHERS = {
     "function mode": (_under(_Idle), True),
 }
 
-watchers = pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.torchscript] * (n == "trace")) for n in WATCHERS]
+tracers = pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.torchscript] * (n == "trace")) for n in TRACERS]
 )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@watchers
-def test_is_watched(name):
-    run, expected = WATCHERS[name]
+@tracers
+def test_is_traced(name):
+    run, expected = TRACERS[name]
     assert run(lambda x: x + int(calls.is_traced()), torch.zeros(1)).item() == expected
 
 
@@ -88,9 +88,9 @@ def test_tensors_that_a_kernel_cannot_read():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@watchers
+@tracers
 def test_is_compiled(name):
-    found = WATCHERS[name][0](lambda x: x + int(calls.mode_of(x) == "compiled"), torch.zeros(1))
+    found = TRACERS[name][0](lambda x: x + int(calls.mode_of(x) == "compiled"), torch.zeros(1))
     assert found.item() == name.startswith("compile alone")
 
 
@@ -162,7 +162,6 @@ _WITH_A_STAND_IN = [
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._get_tracing_state",
     "_C._is_any_autocast_enabled",
-    "_C._is_torch_function_mode_enabled",
     "cpu.get_capabilities",
 ]
 
@@ -187,12 +186,6 @@ def test_a_missing_name_costs_only_its_feature(names, change, works, reason):
     assert found == works
     assert bool(said) == bool(reason)
     assert all(f"torch {torch.__version__} {reason}" in text for text in said)
-
-
-def test_the_stand_ins_agree_with_torchs_private_functions():
-    assert not calls._is_any_function_mode_on()
-    with _Idle():
-        assert calls._is_any_function_mode_on()
 
 
 def test_this_torch_has_every_private_name():

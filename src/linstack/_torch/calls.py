@@ -9,6 +9,7 @@ import torch
 from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.overrides import has_torch_function
 
 from .dispatch import any_mode_but_ours
 from .names import NO_KERNELS
@@ -16,6 +17,7 @@ from .names import NO_KERNELS
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
+_NO_TENSOR = (0,)  # Of this, `has_torch_function` tells whether a function mode is on.
 
 Mode: TypeAlias = Literal["eager", "compiled", "plain"]
 
@@ -28,17 +30,15 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     "plain": only torch's own operators will do. Something else traces the call, or a tensor is a
     subclass, has no storage, or is lazily negated.
     """
-    if (
-        NO_KERNELS
-        or _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or (_may_have_function_modes() and _any_mode_but_default_device())
-    ):
+    if NO_KERNELS or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "plain"
     # `is_compiling()` would be true in every thread while one thread compiles.
     if is_dynamo_compiling():
         are_ordinary = all(t is None or type(t) in _ORDINARY_TYPES for t in tensors)
-        return "compiled" if are_ordinary and not is_exported() else "plain"
+        is_alone = not (is_exported() or _any_mode_but_default_device())
+        return "compiled" if are_ordinary and is_alone else "plain"
+    if has_torch_function(_NO_TENSOR) and _any_mode_but_default_device():
+        return "plain"
     if is_jit_traced() or (_C._len_torch_dispatch_stack() and any_mode_but_ours()):
         return "plain"
     try:
@@ -54,7 +54,7 @@ def mode_of(*tensors: Tensor | None) -> Mode:
 
 def _any_mode_but_default_device() -> bool:
     if not hasattr(torch.overrides, "_get_current_function_mode_stack"):
-        return _is_any_function_mode_on()
+        return has_torch_function(_NO_TENSOR)
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
@@ -96,13 +96,8 @@ def _asks_each_device_about_autocast() -> bool:
     return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "mps", "xpu"))
 
 
-def _is_any_function_mode_on() -> bool:
-    return torch.overrides.has_torch_function((0,))
-
-
 # Every call asks these, so each is torch's private function if it exists. The public ways are
 # several times slower, or cannot be traced by Dynamo.
-_may_have_function_modes = getattr(_C, "_is_torch_function_mode_enabled", _is_any_function_mode_on)
 any_autocast_enabled: Callable[[], bool] = getattr(
     _C, "_is_any_autocast_enabled", _asks_each_device_about_autocast
 )
