@@ -57,7 +57,7 @@ def test_a_repeated_forward_enters_few_functions_and_plans_nothing(name, trains)
         entered = _functions_entered(lambda: layer(x, **options))
     assert "run" in entered
     assert "plan_for" not in entered
-    assert len(entered) <= (30 if "member" in options else 22 if options else 17), entered
+    assert len(entered) <= (25 if options else 17), entered
 
 
 @pytest.mark.parametrize("position", range(5))

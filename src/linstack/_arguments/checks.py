@@ -121,9 +121,10 @@ def check_stack_dimension_remains(x: Tensor, picks: Sequence[int]) -> None:
 @hidden_from_jit_trace
 def check_stacked(x: Tensor, weight: Tensor, bias: Tensor | None, is_routed: bool) -> int:
     """Return the number of stacks, or 0 if no parameter has a stack axis."""
-    check_tensor("the input", x)
-    check_tensor("weight", weight)
-    if bias is not None:
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        check_tensor("the input", x)
+        check_tensor("weight", weight)
+    if not (bias is None or isinstance(bias, Tensor)):
         check_tensor("bias", bias)
     shape, sizes = x.shape, weight.shape
     stacks: int | None
@@ -157,11 +158,9 @@ def check_rank_one(
     x: Tensor, weight: Tensor, r: Tensor, s: Tensor, bias: Tensor | None, member_dim: int
 ) -> int:
     """Return the number of members."""
-    check_member_dim(member_dim)
-    for name, value in (("weight", weight), ("the input", x), ("r", r), ("s", s)):
-        check_tensor(name, value)
-    if bias is not None:
-        check_tensor("bias", bias)
+    for name, value in ("weight", weight), ("the input", x), ("r", r), ("s", s), ("bias", bias):
+        if not (isinstance(value, Tensor) or (value is None and name == "bias")):
+            check_tensor(name, value)
     shape, r_shape, s_shape = x.shape, r.shape, s.shape
     if len(r_shape) != 2 or r_shape[0] == 0:
         raise _shape_error("r", "(members, inputs) with at least one member", r)

@@ -6,15 +6,14 @@ graph runs and the sizes are known.
 """
 
 import ast
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._op import reference
-from .._op.description import LAYER, Members, Op, Routing, Step, Tensors
+from .._op.description import Members, Op, Routing, Step, Tensors
 from .._op.memo import remembered
 from .._op.plan import Needed, Plan, run_with_autograd
 from .._torch import operators
@@ -23,41 +22,35 @@ from . import cpu, reductions
 from .aten import product, routed
 from .cpu_chain import CpuChainPlan
 from .kernel_plan import KernelPlan
-from .layer_plan import LayerPlan, stand_in
+from .layer_plan import LayerPlan, Order, gradient_blanks
 from .operands import Operands, signature_of
 from .selection import in_few_launches, on_a_kernel
 
-_R = TypeVar("_R")
 _DTYPES = None, torch.float32, torch.bfloat16
-# A schema has no named tuples, so every operator starts with these arguments. The options are the
-# `repr` of all that is no number, which lets the op grow while the schemas stay.
-_FLAT = "str options, float[] numbers, SymInt[] sizes, Tensor x, Tensor?[] tensors, Tensor? index"
+# A schema has no named tuples, and each list in it costs a microsecond at every call. So `options`
+# is the `repr` of a tuple with all that cannot be symbolic. It starts with `_options(...)`.
+_CALL = "str options, SymInt[] sizes, Tensor x, Tensor?[] tensors, Tensor? index"
 
 
-class _Target(NamedTuple):
-    backend: str
-    op: Op
+def _options(backend: str, op: Op) -> tuple[object, ...]:
+    steps = [(step.kind, step.members is not None) for step in op.steps] if op.is_chain else []
+    return backend, op.layout, op.reduce, _DTYPES.index(op.result_dtype), tuple(steps)
 
 
-def _flattened(target: _Target, x: Tensor, tensors: Tensors, routing: Routing | None) -> Any:
-    backend, op = target
-    steps = op.steps if op.is_chain else ()
-    kinds = tuple([(step.kind, step.members is not None) for step in steps])
-    options = repr((backend, op.layout, op.reduce, _DTYPES.index(op.result_dtype), kinds))
+def _arguments(op: Op, x: Tensor, tensors: Tensors, routing: Routing | None) -> tuple[object, ...]:
+    """Those that follow the options."""
     sizes = [op.groups, op.block_rows, op.results, op.terms]
-    index = None if routing is None else routing.index
-    return options, [step.number for step in steps], sizes, x, list(tensors), index
+    return sizes, x, list(tensors), None if routing is None else routing.index
 
 
-def _unflattened(options: str, numbers: Sequence[float], sizes: Sequence[int]) -> _Target:
-    backend, layout, reduce, dtype, kinds = ast.literal_eval(options)
+def _rebuilt(options: Any, numbers: Sequence[float], sizes: Sequence[int]) -> tuple[str, Op]:
+    (backend, layout, reduce, dtype, kinds), (groups, block_rows, results, terms) = options, sizes
+    op = Op(layout, groups, block_rows, reduce, results, terms, result_dtype=_DTYPES[dtype])
     steps = tuple(
         Step(kind, number, Members(layout) if has_members else None)
-        for (kind, has_members), number in zip(kinds, numbers, strict=True)
+        for (kind, has_members), number in zip(kinds, numbers, strict=False)
     )
-    groups, block_rows, results, terms = sizes
-    op = Op(layout, groups, block_rows, reduce, results, terms, result_dtype=_DTYPES[dtype])
-    return _Target(backend, op._replace(steps=steps or LAYER, is_chain=bool(steps)))
+    return backend, op._replace(steps=steps, is_chain=True) if steps else op
 
 
 def run(backend: str, op: Op, x: Tensor, tensors: Tensors, routing: Routing | None) -> Tensor:
@@ -65,13 +58,18 @@ def run(backend: str, op: Op, x: Tensor, tensors: Tensors, routing: Routing | No
     may_choose = backend == "auto" and not cpu.absence()
     if op.is_chain or (may_choose and cpu.pays(op, signature_of(x, tensors))):
         backend = "cpu"
-    return _op(*_flattened(_Target(backend, op), x, tensors, routing))
+    # Dynamo may take a number of a step, such as a rate of dropout, for symbolic.
+    numbers = [step.number for step in op.steps]
+    return _op(repr(_options(backend, op)), *_arguments(op, x, tensors, routing), numbers)
 
 
-def _lowered(flat: Any, x: Tensor, tensors: Any, routing: Routing | None) -> Tensor:
-    backend, whole = target = _unflattened(*flat)
+def _lowered(
+    options: str, sizes: Any, x: Tensor, given: Any, index: Tensor | None, numbers: Any
+) -> Tensor:
+    backend, whole = _rebuilt(ast.literal_eval(options), numbers, sizes)
+    tensors, routing = tuple(given), None if index is None else Routing(index)
     if whole.is_chain:
-        return _through_operators(target, x, tensors, routing)
+        return _OperatorPlan(backend, whole, x, tensors).run(x, tensors, routing)
     operands = Operands.of(x, tensors, routing)
     if in_torch := in_few_launches(backend, whole, signature_of(x, tensors), is_compiled=True):
         return in_torch(whole, operands)
@@ -83,7 +81,7 @@ def _lowered(flat: Any, x: Tensor, tensors: Any, routing: Routing | None) -> Ten
         # The compiler would copy a weight for each routed row.
         or (op.layout == "routed" and operands.weight.dim() == 3)
     ):
-        y = _through_operators(_Target(backend, op), x, tensors, routing)
+        y = _OperatorPlan(backend, op, x, tensors).run(x, tensors, routing)
     else:
         y = _for_the_compiler_to_fuse(op, operands)
     return reductions.finished(whole, op, y)
@@ -100,14 +98,6 @@ def _for_the_compiler_to_fuse(op: Op, operands: Operands) -> Tensor:
     return reference.unreduced(op, x, operands.tensors, operands.routing)
 
 
-def _through_operators(target: _Target, x: Tensor, tensors: Any, routing: Routing | None) -> Tensor:
-    sketch = _sketch(target.op, x, tensors)
-    plan, tensors = _OperatorPlan(target, sketch), sketch.with_noise(x, tensors)
-    if torch.is_grad_enabled():
-        return run_with_autograd(plan, routing, x, *tensors)
-    return plan.forward(x, tensors, routing, ())[0]
-
-
 def _sketch(op: Op, x: Tensor, tensors: Tensors) -> KernelPlan:
     """A plan that never runs. It tells the shapes of the results, also for symbolic sizes."""
     if op.is_chain:
@@ -118,15 +108,23 @@ def _sketch(op: Op, x: Tensor, tensors: Tensors) -> KernelPlan:
 class _OperatorPlan(Plan):
     calls_operators = True
 
-    def __init__(self, target: _Target, sketch: KernelPlan) -> None:
-        self._target, self._sketch = target, sketch
+    def __init__(self, backend: str, op: Op, x: Tensor, tensors: Tensors) -> None:
+        self._sketch = sketch = _sketch(op, x, tensors)
+        self._options = _options(backend, op), [float(step.number).hex() for step in op.steps]
         self.shapes, self.copied = sketch.shapes, sketch.copied
         self.keeps_result = sketch.keeps_result
+
+    def run(self, x: Tensor, tensors: Tensors, routing: Routing | None) -> Tensor:
+        tensors = self._sketch.with_noise(x, tensors)
+        if torch.is_grad_enabled():
+            return run_with_autograd(self, routing, x, *tensors)
+        return self.forward(x, tensors, routing, ())[0]
 
     def forward(
         self, x: Tensor, tensors: Any, routing: Routing | None, needed: Needed
     ) -> tuple[Tensor, Tensor | None]:
-        return _op_forward(*_flattened(self._target, x, tensors, routing), needed)
+        options = repr((*self._options, needed, None))
+        return _op_forward(options, *_arguments(self._sketch.op, x, tensors, routing))
 
     def saved(self, x: Tensor, tensors: Any, needed: Needed) -> Sequence[Tensor | None]:
         return self._sketch.saved(x, tensors, needed)
@@ -134,15 +132,12 @@ class _OperatorPlan(Plan):
     def backward(
         self, x: Any, tensors: Any, routing: Routing | None, kept: Any, dy: Tensor, needed: Needed
     ) -> Tensors:
-        inputs: list[Any] = [
-            stand_in(shape, dy) if tensor is None and shape is not None else tensor
-            for tensor, shape in zip((x, *tensors), self.shapes, strict=True)
-        ]
-        # The strides of the gradients come as an argument, because a stand-in has lost its own.
-        blanks: Any = itertools.compress(self._sketch.gradients, needed)
-        strides = [stride for each in blanks for stride in each.strides]
-        flat = _flattened(self._target, inputs[0], tuple(inputs[1:]), routing)
-        found = iter(_op_backward(*flat, needed, strides, kept, dy))
+        sketch, order = self._sketch, None
+        if isinstance(sketch, LayerPlan):
+            # A stand-in has lost its strides, so the options say how the gradients lie in memory.
+            (x, tensors), order = sketch.with_stand_ins(x, tensors, dy), tuple(sketch.order)
+        options = repr((*self._options, needed, order))
+        found = iter(_op_backward(options, *_arguments(sketch.op, x, tensors, routing), kept, dy))
         return tuple(next(found) if need else None for need in needed)
 
     def plain(self, x: Tensor, tensors: Any, routing: Routing | None) -> Tensor:
@@ -150,64 +145,48 @@ class _OperatorPlan(Plan):
 
 
 @remembered
-def _plan(mode: Mode, x: Tensor, tensors: Tensors, flat: Any, *gradients: Any) -> KernelPlan:
-    """`gradients` are those that are needed and their strides, for a backward pass."""
-    backend, op = _unflattened(*flat)
+def _plan(
+    mode: Mode, x: Tensor, tensors: Tensors, options: str, *sizes: int
+) -> tuple[KernelPlan, Needed]:
+    for_the_op, numbers, needed, order = ast.literal_eval(options)
+    backend, op = _rebuilt(for_the_op, [*map(float.fromhex, numbers)], sizes)
     if mode != "eager" or op.is_chain:
         plan = _sketch(op, x, tensors)
     else:
         plan = on_a_kernel(backend, op, signature_of(x, tensors))
-    if gradients:
-        needed, strides = gradients[0], iter(gradients[1])
-        plan.gradients = [
-            each._replace(strides=[next(strides) for _ in each.shape]) if each and need else None
-            for each, need in zip(plan.gradients, needed, strict=True)
-        ]
-    return plan
+    if order is not None and isinstance(plan, LayerPlan):
+        plan.gradients = gradient_blanks(op, plan.signature, Order(*order))
+    return plan, needed
 
 
-def _forward(
-    mode: Mode, flat: Any, x: Tensor, tensors: Tensors, routing: Routing | None, needed: Needed
-) -> tuple[Tensor, Tensor | None]:
-    plan = _plan(mode, x, tensors, flat)
-    if mode == "eager":
-        return plan.forward(x, tensors, routing, needed)
+def _forward(options: str, sizes: Any, x: Tensor, given: Any, index: Tensor | None) -> Any:
+    plan, needed = _plan("eager", x, tensors := tuple(given), options, *sizes)
+    return plan.forward(x, tensors, None if index is None else Routing(index), needed)
+
+
+def _empty_results(options: str, sizes: Any, x: Tensor, given: Any, index: object) -> Any:
+    plan, needed = _plan("compiled", x, tuple(given), options, *sizes)
     return plan.result.allocated(x), plan.empty_kept(x, needed) if needed else None
 
 
 def _backward(
-    mode: Mode, flat: Any, x: Tensor, tensors: Tensors, routing: Routing | None, *rest: Any
+    options: str, sizes: Any, x: Tensor, given: Any, index: Tensor | None, kept: Any, dy: Tensor
 ) -> list[Tensor]:
     """An operator cannot return None in a list, so this has only the gradients that are needed."""
-    needed, strides, kept, dy = rest
-    plan = _plan(mode, x, tensors, flat, needed, strides)
-    if mode == "eager":
-        gradients = plan.backward(x, tensors, routing, kept, dy, needed)
-    else:
-        gradients = plan.empty_gradients(x, needed)
-    return [gradient for gradient in gradients if gradient is not None]
+    plan, needed = _plan("eager", x, tensors := tuple(given), options, *sizes)
+    routing = None if index is None else Routing(index)
+    return [t for t in plan.backward(x, tensors, routing, kept, dy, needed) if t is not None]
 
 
-def _from_a_schema(function: Callable[..., _R], *mode: Mode) -> Callable[..., _R]:
-    def call(*arguments: Any) -> _R:
-        given: list[Any] = [tuple(each) if type(each) is list else each for each in arguments]
-        options, numbers, sizes, x, tensors, index, *rest = given
-        routing = None if index is None else Routing(index)
-        return function(*mode, (options, numbers, sizes), x, tensors, routing, *rest)
-
-    return call
+def _empty_gradients(options: str, sizes: Any, x: Tensor, given: Any, *_: object) -> list[Tensor]:
+    plan, needed = _plan("compiled", x, tuple(given), options, *sizes)
+    return [t for t in plan.empty_gradients(x, needed) if t is not None]
 
 
-_op = operators.composite("op", f"({_FLAT}) -> Tensor", _from_a_schema(_lowered))
+_op = operators.composite("op", f"({_CALL}, float[] numbers) -> Tensor", _lowered)
 _op_forward = operators.opaque(
-    "op_forward",
-    f"({_FLAT}, bool[] needed) -> (Tensor, Tensor?)",
-    run=_from_a_schema(_forward, "eager"),
-    allocate=_from_a_schema(_forward, "compiled"),
+    "op_forward", f"({_CALL}) -> (Tensor, Tensor?)", _forward, _empty_results
 )
 _op_backward = operators.opaque(
-    "op_backward",
-    f"({_FLAT}, bool[] needed, SymInt[] strides, Tensor? kept, Tensor dy) -> Tensor[]",
-    run=_from_a_schema(_backward, "eager"),
-    allocate=_from_a_schema(_backward, "compiled"),
+    "op_backward", f"({_CALL}, Tensor? kept, Tensor dy) -> Tensor[]", _backward, _empty_gradients
 )

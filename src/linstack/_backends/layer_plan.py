@@ -1,6 +1,6 @@
 """The plan of a single layer, on any backend."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,13 +26,28 @@ class Kernel(Protocol):
         """Fill the gradients that are not None. Only a logsumexp gets y, which is contiguous."""
 
 
+class Order(NamedTuple):
+    """How x and the weight lie in memory. Autograd need not copy gradients that lie alike."""
+
+    is_x_by_group: bool
+    is_weight_transposed: bool
+
+
 class LayerPlan(KernelPlan):
     def __init__(
         self, op: Op, signature: Signature, kernel: Kernel, in_torch: Product | None = None
     ) -> None:
         self.op, self.signature, self.kernel, self.in_torch = op, signature, kernel, in_torch
-        self.result, self.gradients = _result(op, signature), _gradients(op, signature)
-        self.shapes = [each and each.shape for each in self.gradients]
+        x, weight = signature.x_strides, signature.weight_strides
+        self.order = Order(
+            not op.reduce and op.layout == "stacked" and surely(x[0] < x[1]),
+            not signature.has_scales and surely(weight[-2] < weight[-1]),
+        )
+        self.result = _result(op, signature)
+        self.gradients = gradient_blanks(op, signature, self.order)
+        present = True, signature.has_scales, True, signature.has_scales, signature.has_bias
+        pairs: Any = zip(self.gradients, present, strict=True)
+        self.shapes = [each.shape if is_there else None for each, is_there in pairs]
         # The backward pass of a logsumexp recomputes the product, and divides by the result.
         self.keeps_result = op.reduce == "logsumexp" and in_torch is None
         self.copied = (3,) if op.reduce and signature.has_bias else ()
@@ -56,9 +71,9 @@ class LayerPlan(KernelPlan):
     def backward(
         self, x: Any, tensors: Any, routing: Routing | None, kept: Any, dy: Tensor, needed: Needed
     ) -> list[Tensor | None]:
+        if x is None or tensors[1] is None:
+            x, tensors = self.with_stand_ins(x, tensors, dy)
         (r, weight, s, bias), signature = tensors, self.signature
-        x = stand_in(signature.x_shape, dy) if x is None else x
-        weight = stand_in(signature.weight_shape, dy) if weight is None else weight
         if kept is not None:
             # A saved-tensor hook may have changed the strides. They decide the order of each sum,
             # and the product must come out exactly as it did in the forward pass.
@@ -68,6 +83,13 @@ class LayerPlan(KernelPlan):
         operands = Operands(x, weight, r, s, bias, routing)
         self.kernel.backward(self.op, operands, kept, dy, Gradients(dx, dweight, dr, ds, dbias))
         return gradients
+
+    def with_stand_ins(self, x: Any, tensors: Any, dy: Tensor) -> tuple[Tensor, Tensors]:
+        """For x or the weight, if not saved. No gradient that is needed depends on their values."""
+        (r, weight, s, bias), signature = tensors, self.signature
+        x = dy.new_empty(()).expand(signature.x_shape) if x is None else x
+        weight = dy.new_empty(()).expand(signature.weight_shape) if weight is None else weight
+        return x, (r, weight, s, bias)
 
     def plain(self, x: Tensor, tensors: Any, routing: Routing | None) -> Tensor:
         """The reference would copy a weight for each routed row, and lacks the kernel's options."""
@@ -84,11 +106,6 @@ class LayerPlan(KernelPlan):
         return y.to(op.result_dtype) if op.result_dtype and not op.reduce else y
 
 
-def stand_in(shape: Any, dy: Tensor) -> Tensor:
-    """For a tensor that was not saved. No gradient that is needed depends on its values."""
-    return torch.empty((), dtype=dy.dtype, device=dy.device).expand(shape)
-
-
 def _result(op: Op, signature: Signature) -> Blank:
     outputs, dtype = signature.weight_shape[-2], op.result_dtype or signature.dtype
     if op.reduce:
@@ -99,20 +116,17 @@ def _result(op: Op, signature: Signature) -> Blank:
     return blank(op.shape_of(signature.x_shape, outputs), dtype, by_group)
 
 
-def _gradients(op: Op, signature: Signature) -> list[Blank | None]:
-    """Each gets the order of its operand in memory, so that autograd need not copy it."""
-    x, weight, has_scales = signature.x_strides, signature.weight_strides, signature.has_scales
-    by_group = not op.reduce and op.layout == "stacked" and surely(x[0] < x[1])
-    like_weight = transposed_blank if not has_scales and surely(weight[-2] < weight[-1]) else blank
+def gradient_blanks(op: Op, signature: Signature, order: Order) -> list[Blank | None]:
+    like_weight = transposed_blank if order.is_weight_transposed else blank
     # Autograd casts the gradient of a vector that is no float32.
     dtype = torch.float32 if op.result_dtype else signature.dtype
     outputs, inputs = (blank((op.groups, width), dtype) for width in signature.weight_shape[-2:])
     return [
-        blank(signature.x_shape, signature.dtype, by_group),
-        inputs if has_scales else None,
+        blank(signature.x_shape, signature.dtype, order.is_x_by_group),
+        inputs,
         like_weight(signature.weight_shape, signature.weight_dtype),
-        outputs if has_scales else None,
-        outputs if signature.has_bias else None,
+        outputs,
+        outputs,
     ]
 
 

@@ -44,7 +44,7 @@ def run(call: Call, x: Tensor, tensors: Tensors, routing: Routing | None = None)
         y = run_with_autograd(plan, routing, x, *tensors)
     else:
         y = plan.forward(x, tensors, routing, ())[0]
-    return reductions.finished(op, plan.op, y) if op.reduce else y
+    return y if op.reduce == plan.op.reduce else reductions.finished(op, plan.op, y)
 
 
 def _without_a_plan(

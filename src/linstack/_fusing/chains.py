@@ -48,7 +48,7 @@ def run_first(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors) -> tuple[i
     x has no `obstacle`, and `tensors` has a place for each step of all the layers.
     """
     mode = mode_of(x, *tensors)
-    if mode == "plain" or (mode == "compiled" and not (x.dim() and surely(x.numel() > 0))):
+    if mode == "plain":
         return len(layers), None
     if (
         mode == "eager"
@@ -81,7 +81,8 @@ def _describe(
     mode: Mode, x: Tensor, tensors: Tensors, layers: tuple[Steps, ...]
 ) -> tuple[int, Call | None]:
     if mode == "compiled":
-        count, op, _ = fit(layers, x, tensors)
+        has_rows = x.dim() > 0 and surely(x.numel() > 0)
+        count, op, _ = fit(layers, x, tensors) if has_rows else Fit(len(layers), None)
         return count, None if op is None else Call(op, mode)
     count, op, _ = _fit_here(layers, x, tensors)
     if op is None:

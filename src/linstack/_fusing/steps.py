@@ -21,7 +21,6 @@ State: TypeAlias = dict[str, Any]  # A module's `__dict__`.
 ModuleReader: TypeAlias = Callable[[State], Reading | None]
 
 _NO_TENSOR = (None,)
-_SCALE, _SHIFT = Step("scale"), Step("shift")
 # In a call that an `Ensemble` makes, each tensor has the members along dim 0, and so has x.
 _ENSEMBLE = Members("blocked")
 
@@ -55,32 +54,40 @@ def _call_of_linear(weight: Tensor, bias: Tensor | None = None) -> Reading:
     return (_LINEAR[:1], (weight,)) if bias is None else (_LINEAR, (weight, bias))
 
 
-def norm(
-    width: int, weight: Tensor | None, bias: Tensor | None, eps: float, members: Members | None
-) -> Reading:
-    first = Step("norm", float(eps), members if members and members.groups else None, width)
-    if weight is None and bias is None:
-        return (first,), _NO_TENSOR
-    scale, shift = (
-        (_SCALE, _SHIFT)
-        if members is None
-        else (Step("scale", 0.0, members), Step("shift", 0.0, members))
-    )
-    if weight is None or bias is None:
-        return (first, scale if bias is None else shift), (None, weight if bias is None else bias)
-    return (first, scale, shift), (None, weight, bias)
+# A norm's scale and shift: without members, in a stacked norm, and in an `Ensemble`.
+_PLAIN_AFFINE, _STACKED_AFFINE, _ENSEMBLE_AFFINE = (
+    (Step("scale", members=members), Step("shift", members=members))
+    for members in (None, Members("stacked", broadcasts=True), _ENSEMBLE)
+)
+
+
+def _with_affine(norm: Step, affine: tuple[Step, Step], weight: Any, bias: Any) -> Reading:
+    if bias is None:
+        return ((norm,), _NO_TENSOR) if weight is None else ((norm, affine[0]), (None, weight))
+    if weight is None:
+        return (norm, affine[1]), (None, bias)
+    return (norm, affine[0], affine[1]), (None, weight, bias)
+
+
+def stacked_norm(stacks: int, width: int, eps: float, weight: Any, bias: Any) -> Reading:
+    norm = Step("norm", float(eps), Members("stacked", True, None, stacks), width)
+    return _with_affine(norm, _STACKED_AFFINE, weight, bias)
 
 
 def _layer_norm(state: State) -> Reading | None:
-    own, shape, stacks = state[PARAMETERS], state["normalized_shape"], state.get("n_stacks")
+    own, shape, eps = state[PARAMETERS], state["normalized_shape"], state["eps"]
     if len(shape) != 1:
         return None
-    members = None if stacks is None else Members("stacked", broadcasts=True, groups=stacks)
-    return norm(shape[0], own["weight"], own["bias"], state["eps"], members)
+    if "n_stacks" in state:
+        return stacked_norm(state["n_stacks"], shape[0], eps, own["weight"], own["bias"])
+    norm = Step("norm", float(eps), None, shape[0])
+    return _with_affine(norm, _PLAIN_AFFINE, own["weight"], own["bias"])
 
 
 def _call_of_layer_norm(shape: Any, weight: Any, bias: Any, eps: float) -> Reading | None:
-    return norm(shape[0], weight, bias, eps, _ENSEMBLE) if len(shape) == 1 else None
+    if len(shape) != 1:
+        return None
+    return _with_affine(Step("norm", float(eps), None, shape[0]), _ENSEMBLE_AFFINE, weight, bias)
 
 
 def dropout(kind: StepKind, p: object, training: bool) -> Reading | None:

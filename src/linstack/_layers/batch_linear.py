@@ -111,6 +111,7 @@ class BatchLinear(RankOneLayer):
             return rows.on_nested(lambda padded: self._forward_through_child(padded, member), x)
         r, s, bias = self.r_group, self.s_group, self.bias
         r, s, x = in_dtype_of(next(self.linear.parameters(), None), r, s, x)
+        checks.check_member_dim(self.member_dim)
         # The child may have no weight that can be read, so the check gets one that fits r and s.
         fitting = r.new_empty(()).expand(s.shape[-1], r.shape[-1])
         members = checks.check_rank_one(x, fitting, r, s, bias, self.member_dim)

@@ -13,8 +13,7 @@ from torch.types import Device
 from .._arguments.checks import OperandError, check_count, check_routed_rows, check_stacked_features
 from .._arguments.indices import IndexLike, positions
 from .._fusing import chains
-from .._fusing.steps import norm
-from .._op.description import Members
+from .._fusing.steps import stacked_norm
 from .._torch.calls import mode_of, never_compiled, unviewed
 from .._torch.modules import attributes
 from .._torch.process import follow_new_children
@@ -89,8 +88,7 @@ class StackedLayerNorm(_StackedNorm, nn.LayerNorm):
             input = input.expand(*torch.broadcast_shapes(input.shape[:-1], index.shape), -1)
             weight, bias = (t if t is None else t[index] for t in (weight, bias))
         elif type(input) is Tensor and not chains.obstacle(input):
-            members = Members("stacked", broadcasts=True, groups=self.n_stacks)
-            layer, tensors = norm(width, weight, bias, self.eps, members)
+            layer, tensors = stacked_norm(self.n_stacks, width, self.eps, weight, bias)
             if (fused := chains.run_first((layer,), input, tensors)[1]) is not None:
                 return fused
         x = self._for_every_stack(input, width) if stack_subset is None else input

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..._op.description import LAYER, Members, Routing
 from ..._op.plan import Needed, replayed
 from ..gpu import health
-from ..layer_plan import LayerPlan, stand_in
+from ..layer_plan import LayerPlan
 from .chain import TritonChainPlan
 
 
@@ -38,13 +38,10 @@ class AroundCublas(LayerPlan):
     def backward(
         self, x: Any, tensors: Any, routing: Routing | None, kept: Any, dy: Tensor, needed: Needed
     ) -> list[Tensor | None]:
-        (r, weight, s, _), count = tensors, self._count
         if kept is not None:
-            rows = stand_in(self.signature.x_shape, dy) if x is None else x
-            weight = stand_in(self.signature.weight_shape, dy) if weight is None else weight
-            own = (r, weight, s, None)[:count]
+            (rows, own), count = self.with_stand_ins(x, tensors, dy), self._count
             try:
-                found = self._chain.on_triton(rows, own, kept, dy, needed[: count + 1])
+                found = self._chain.on_triton(rows, own[:count], kept, dy, needed[: count + 1])
                 return [*found, None][:5]
             except health.LaunchError as error:
                 health.give_up(error, self._is_forced)
