@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._layers.stacked_linear import StackedLinearLayer
 from .._members.stack_hooks import _feed_every_stack
 from .._torch.hooks import bare_state, has_only_pre_hook
-from .._torch.modules import children_in_turn, torchs_call
+from .._torch.modules import CALL, children_in_turn
 from .sequences import call_in_turn
 
 _OTHER_RANK = "the input is not (rows, members, features)"
@@ -22,11 +22,10 @@ def call_sequential(module: Any, *args: Any, **kwargs: Any) -> Any:
 
     A stacked layer shares out its input by itself, and the hook would be a fifth of a small call.
     """
-    if has_only_pre_hook(module, _feed_every_stack) and len(module):
-        first = children_in_turn(module)[0]
-        if type(first) is StackedLinearLayer and bare_state(first):
-            return module.forward(*args, **kwargs)
-    return torchs_call(module, *args, **kwargs)
+    layers = children_in_turn(module) if has_only_pre_hook(module, _feed_every_stack) else None
+    if layers and type(layers[0]) is StackedLinearLayer and bare_state(layers[0]):
+        return module.forward(*args, **kwargs)
+    return getattr(nn.Module, CALL)(module, *args, **kwargs)
 
 
 def blocks(module: Any, x: Tensor) -> Any:

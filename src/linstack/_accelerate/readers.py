@@ -14,7 +14,7 @@ from .._op.description import Members, Step
 from .._other_packages.fingerprints import Code
 from .._torch.hooks import bare_state
 from .._torch.modules import CHILDREN, PARAMETERS
-from .._torch.patches import patched_function
+from .._torch.patches import EXPECTED, patched_function
 
 # A subclass is another key, because it may compute anything. Each class comes with the `forward`
 # that its reader describes, and a foreign class with its code, in case someone replaces those.
@@ -41,7 +41,9 @@ def read(module: nn.Module) -> Reading | None:
     if cls not in _REGISTERED:
         return None
     (forward, reader, code, stands_for), state = _REGISTERED[cls], bare_state(module)
-    if state is None or cls.forward is not forward or patched_function(stands_for):
+    if state is None or cls.forward is not forward:
+        return None
+    if stands_for in EXPECTED and patched_function(stands_for):
         return None
     if code is not None and (code.replaced_function() or code.own_method_of(module)):
         return None

@@ -50,26 +50,16 @@ def run_first(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors) -> tuple[i
     mode = mode_of(x, *tensors)
     if mode == "plain":
         return len(layers), None
-    if (
-        mode == "eager"
-        and any_autocast_enabled()
-        and _on_triton(x)
-        and (dtype := autocast_dtype(x))
-    ):
+    is_eager = mode == "eager"
+    if is_eager and any_autocast_enabled() and _on_triton(x) and (dtype := autocast_dtype(x)):
         return _after_casting(layers, x, tensors, dtype)
     try:
         count, call = _describe(mode, x, tensors, layers)
         if call is None:
             return count, None
         tensors = tensors[: len(call.op.steps)]
-        if (
-            mode == "eager"
-            and torch.is_grad_enabled()
-            and not _torch_keeps_input(call.op, x, tensors[0])
-        ):
-            # The separate layers would allow `x += layers(x)`, so the backward pass needs a copy.
-            is_kept = any(t is not None and t.requires_grad for t in (x, *tensors))
-            x = x.clone(memory_format=torch.contiguous_format) if is_kept else x
+        if is_eager and torch.is_grad_enabled():
+            x = _safe_to_keep(call.op, x, tensors)
         return count, run(call, x, tensors)
     except health.LaunchError as error:
         health.give_up(error, is_forced=forced.name == "triton")
@@ -94,15 +84,19 @@ def _describe(
     return count, None if plan is None else Call(op, mode, plan)
 
 
-def _torch_keeps_input(op: Op, x: Tensor, first: Tensor | None) -> bool:
-    """Whether the separate layers surely keep x itself for their backward pass too."""
-    step = op.steps[0]
+def _safe_to_keep(op: Op, x: Tensor, tensors: Tensors) -> Tensor:
+    """x, or a copy for the backward pass where the separate layers allow `x += layers(x)`."""
+    step, first = op.steps[0], tensors[0]
     if first is None:
-        return step.kind == "norm"
-    # `nn.Linear` keeps a copy where it has to cast or flatten its input.
-    is_cast = op.result_dtype is not None and x.dtype is torch.float32 and not step.promotes
-    is_flattened = step.members is None and x.dim() > 2 and not x.is_contiguous()
-    return first.requires_grad and not (is_cast or is_flattened)
+        torch_keeps_it = step.kind == "norm"
+    else:
+        # `nn.Linear` keeps a copy where it has to cast or flatten its input.
+        is_cast = op.result_dtype is not None and x.dtype is torch.float32 and not step.promotes
+        is_flattened = step.members is None and x.dim() > 2 and not x.is_contiguous()
+        torch_keeps_it = first.requires_grad and not (is_cast or is_flattened)
+    if torch_keeps_it or not any(t is not None and t.requires_grad for t in (x, *tensors)):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def dropout_factors(x: Tensor, p: float) -> Tensor | None:

@@ -50,10 +50,9 @@ def remembered(describe: _Describe, reads_strides: bool = True) -> _Describe:
         autocast = any_autocast_enabled() and autocast_on(x.device)
         key = [describe, options, forced.name, place, autocast, x.shape, x.stride(), x.dtype]
         for t in tensors:
-            if t is None:
-                key.append(None)
-            else:
-                key += t.shape, reads_strides and t.stride(), t.dtype, t.is_cpu or t.device
+            key += (None,) if t is None else (t.shape, t.dtype, t.is_cpu or t.device)
+            if reads_strides and t is not None:
+                key += t.stride()
         memo = _memo_under(tuple(key))
         if not memo:
             memo.append(describe(mode, x, tensors, *options))

@@ -135,11 +135,6 @@ def caches_parametrizations() -> bool:
     return bool(getattr(parametrize, "_cache_enabled", True))
 
 
-def torchs_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """What `CALL` does unless a class replaces it."""
-    return nn.Module._call_impl(module, *args, **kwargs)
-
-
 def count_as_a_parameter(tensor: Any, like: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` say what it says of `like`, for a subclass."""
     tensor._is_param = isinstance(like, nn.Parameter)
