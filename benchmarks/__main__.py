@@ -14,7 +14,7 @@ from tqdm import tqdm
 from . import machine, memory, plot, report, timing
 from .candidate import COMPILED, OPERANDS, OURS, Shape, Table
 from .results import Row
-from .tables import LAYERS, MAIN, SECONDS, SUITES, TABLES
+from .suites import LAYERS, MAIN, SECONDS, SUITES, TABLES
 
 # The tables of these have methods and options of their own.
 _PROGRAMS = {

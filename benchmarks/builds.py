@@ -19,7 +19,7 @@ from linstack._backends import cpu
 from . import timing
 from .candidate import OURS, Candidate
 from .extensions import load_extension, on_extension
-from .tables import MAIN
+from .suites import MAIN
 
 _SOURCES = sorted((Path(__file__).parent.parent / "csrc").glob("*.cpp"))
 _FLAGS = ["-std=c++17", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-fPIC", "-shared"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .candidate import Candidate, Shape, Table
-from .tables import TABLES
+from .suites import TABLES
 from .timing import step
 
 _MIB = 1 << 20

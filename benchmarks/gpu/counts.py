@@ -10,7 +10,7 @@ import torch
 
 from .. import report, timing
 from ..candidate import OURS, Shape
-from ..tables import TABLES
+from ..suites import TABLES
 from . import jobs, resources
 from .counting import Counts, counting_on
 from .posing import CARDS, PRECISIONS, in_precision

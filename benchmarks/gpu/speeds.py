@@ -15,7 +15,7 @@ import torch
 from .. import timing
 from ..candidate import OURS, Candidate, Shape
 from ..extensions import planned_anew
-from ..tables import TABLES
+from ..suites import TABLES
 from .posing import in_precision
 from .rig import Item, Rig, captured
 

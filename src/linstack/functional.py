@@ -65,6 +65,7 @@ def stacked_linear(
         routes = routes_to_stacks(stack_subset, stacks, mode, x)
         picks = routes.shape
 
+    # For a repeated call this is one look-up.
     call = check_and_describe_stacked(mode, x, (weight, bias), picks, reduce)
     return call.run(x, weight, bias, routes)
 

@@ -13,7 +13,7 @@ from benchmarks.candidate import OURS
 from benchmarks.gpu import counts
 from benchmarks.gpu.counting import counting_on
 from benchmarks.gpu.posing import CARDS, PRECISIONS
-from benchmarks.tables import TABLES
+from benchmarks.suites import TABLES
 from benchmarks.timing import MODES
 from linstack.functional import batch_linear, stacked_linear
 from tests.support import run_python

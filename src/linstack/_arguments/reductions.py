@@ -101,11 +101,8 @@ class _ReducedFirst(NamedTuple):
         if weight.dim() == 3:
             x, weight = x.to(wide) if wide else x, self._reduced(weight, 0, keepdim=False)
         else:
-            x = (
-                x
-                if mode == "eager" and x.shape[-2] == terms
-                else x.expand(*x.shape[:-2], terms, -1)
-            )
+            if mode != "eager" or x.shape[-2] != terms:
+                x = x.expand(*x.shape[:-2], terms, -1)
             x, weight = self._reduced(x, -2), weight.to(wide) if wide else weight
         if bias is not None and bias.dim() == 2:
             bias = self._reduced(bias, 0)

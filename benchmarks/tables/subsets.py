@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from linstack.functional import batch_linear, stacked_linear
 
-from .candidate import OURS, Candidate, Case, Shape, Table
+from ..candidate import OURS, Candidate, Case, Shape, Table
 
 Function = Callable[..., Tensor]
 

@@ -2,9 +2,9 @@
 
 import functools
 
+from ..candidate import Table, Target
+from ..timing import MODES
 from . import dense, rank_one, routed
-from .candidate import Table, Target
-from .timing import MODES
 
 
 def _targets(*peers: str) -> list[Target]:

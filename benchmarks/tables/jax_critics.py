@@ -8,7 +8,7 @@ import torch
 from jax import numpy as jnp
 from torch import Tensor, nn
 
-from .candidate import Candidate
+from ..candidate import Candidate
 
 Tree = Any
 _RATE, _BETAS, _EPS = 1e-5, (0.9, 0.999), 1e-8

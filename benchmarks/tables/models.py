@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 import linstack
 
-from .candidate import OURS, Candidate, Case, Shape, Table, Target
-from .peers import module_alone, original_packed_layer
+from ..candidate import OURS, Candidate, Case, Shape, Table, Target
+from ..peers import module_alone, original_packed_layer
 from .steps import model_case
 
 

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 import linstack
 
+from ..candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target
 from .awkward_models import AWKWARD, FEATURES
-from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target
 from .steps import flops_of, mlp
 
 OBSERVATIONS, ACTIONS = 17, 6  # As in HalfCheetah.

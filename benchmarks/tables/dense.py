@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 import linstack
 
-from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target, loaded
-from .peers import original_stacked
+from ..candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target, loaded
+from ..peers import original_stacked
 
 
 def build(shape: Shape, like: dict[str, Any]) -> Case:

@@ -1,6 +1,6 @@
 """Every table and every suite of tables, by name."""
 
-from . import (
+from .tables import (
     any_model,
     compiled,
     convolution,

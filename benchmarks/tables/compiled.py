@@ -11,9 +11,9 @@ from torch.nn import functional as F
 import linstack
 from linstack.functional import stacked_linear
 
-from .candidate import OURS, Candidate, Case, Shape, Table, compiled_keeps_up
-from .peers import original_batch_linear, original_stacked
-from .timing import MODES
+from ..candidate import OURS, Candidate, Case, Shape, Table, compiled_keeps_up
+from ..peers import original_batch_linear, original_stacked
+from ..timing import MODES
 
 
 class _Ensemble(nn.Sequential):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 import linstack
 
-from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target, compiled_keeps_up
-from .timing import MODES
+from ..candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target, compiled_keeps_up
+from ..timing import MODES
 
 
 def _mlp(widths: list[int]) -> nn.Module:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import linstack
 from linstack.functional import stacked_linear
 
-from .candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target
+from ..candidate import FASTEST, OURS, Candidate, Case, Shape, Table, Target
 
 _IMPLEMENTATIONS = ["grouped_mm", "eager", "batched_mm"]
 

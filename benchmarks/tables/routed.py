@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import linstack
 
-from .candidate import FASTEST_OTHER, OPERANDS, OURS, Candidate, Case, Shape, Table, Target, loaded
-from .peers import original_stacked
+from ..candidate import FASTEST_OTHER, OPERANDS, OURS, Candidate, Case, Shape, Table, Target, loaded
+from ..peers import original_stacked
 
 
 def _sorted_loop(x: Tensor, weight: Tensor, bias: Tensor, index: Tensor) -> Tensor:

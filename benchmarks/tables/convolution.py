@@ -8,8 +8,8 @@ import torch
 
 import linstack
 
-from .candidate import OURS, Candidate, Case, Shape, Table, Target, loaded
-from .peers import original_batch_layer
+from ..candidate import OURS, Candidate, Case, Shape, Table, Target, loaded
+from ..peers import original_batch_layer
 
 
 def build(shape: Shape, like: dict[str, Any], name: str) -> Case:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import linstack
 
-from .candidate import COMPILED, OURS, Candidate, Case, Shape, Table, Target
+from ..candidate import COMPILED, OURS, Candidate, Case, Shape, Table, Target
 
 TORCH_MASKS = f"{OURS} with torch's masks"
 Loss = Callable[[Tensor], Tensor]

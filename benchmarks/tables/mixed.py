@@ -5,8 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ..candidate import Candidate, Case, Shape, Table, Target
 from . import dense, models, rank_one, steps
-from .candidate import Candidate, Case, Shape, Table, Target
 
 
 def _case(table: Table, shape: Shape, like: dict[str, Any]) -> Case:

@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from linstack.functional import stacked_linear
 
-from .candidate import COMPILED, OURS, Candidate, Case, Shape, Table, Target
-from .peers import original_stacked
+from ..candidate import COMPILED, OURS, Candidate, Case, Shape, Table, Target
+from ..peers import original_stacked
 
 
 def build(shape: Shape, like: dict[str, Any], shared: bool, reduce: str) -> Case:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import linstack
 
-from .candidate import OURS, Candidate, Case, Shape, Table, Target, loaded
-from .peers import original_batch_linear
+from ..candidate import OURS, Candidate, Case, Shape, Table, Target, loaded
+from ..peers import original_batch_linear
 
 
 def build(shape: Shape, like: dict[str, Any]) -> Case:

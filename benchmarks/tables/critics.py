@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import linstack
 
-from .candidate import OURS, Candidate, Case, Shape, Table, Target
+from ..candidate import OURS, Candidate, Case, Shape, Table, Target
 from .steps import COMPILED_KEEPS_UP, flops_of, mlp, ours, squared_error, trained
 
 DROQ_P = 0.01

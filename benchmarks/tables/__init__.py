@@ -1,0 +1,1 @@
+"""What each table compares, and on which shapes. `suites.py` lists them all."""
