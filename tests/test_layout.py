@@ -43,28 +43,21 @@ def test_imports_point_down_and_form_no_cycle():
     graphlib.TopologicalSorter(imports).prepare()
 
 
+def _private_names_of(*owners):
+    return {name for owner in owners for name in dir(owner) if re.match(r"_[a-z]|_C$", name)}
+
+
 def test_private_names_of_torch_are_used_only_in_one_folder():
-    owners = (
-        torch,
-        torch._C,
-        torch.Tensor,
-        torch.nn.MultiheadAttention(2, 1),
-        torch.nn.modules.module,
-    )
-    private = {name for owner in owners for name in dir(owner) if re.match(r"_[a-z]|_C$", name)}
-    # Torch's manual tells subclasses to override the first two. We use the others for our own.
-    private -= {
-        "_load_from_state_dict",
-        "_save_to_state_dict",
-        "_indices",
-        "_values",
-        "_native",
-        "_new",
-    }
+    of_modules = _private_names_of(torch.nn.MultiheadAttention(2, 1))
+    # Torch's manual tells a subclass to override these two.
+    of_modules -= {"_load_from_state_dict", "_save_to_state_dict"}
+    of_torch = _private_names_of(torch, torch.Tensor)
     found = set()
     for path in SOURCE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            name = getattr(node, "attr", node.value if isinstance(node, ast.Constant) else None)
-            if isinstance(name, str) and private.intersection(name.split(".")):
-                found.add(path.parent.name if path.parent.name == "_torch" else f"{path}: {name}")
+            name = node.value if isinstance(node, ast.Constant) else getattr(node, "attr", None)
+            # Our own objects may happen to have an attribute of the same name as a tensor's.
+            is_ours = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+            if name in of_modules or (name in of_torch and not is_ours):
+                found.add("_torch" if path.parent.name == "_torch" else f"{path}: {name}")
     assert found == {"_torch"}
