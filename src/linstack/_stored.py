@@ -126,11 +126,9 @@ def _is_vector(tensor: Tensor) -> bool:
 OLD_HOOKS = _explain_failure, _load_own_buffers, _load_untied_biases
 
 
-def had_fast_dropout(container_state: object) -> bool:
+def had_fast_dropout(state: object) -> bool:
     """In formats 0.1 and 0.2 a container said so for its dropouts. This removes that attribute."""
-    return isinstance(container_state, dict) and container_state.pop(
-        "_linstack_fast_dropout", False
-    )
+    return isinstance(state, dict) and state.pop("_linstack_fast_dropout", False)
 
 
 def migrated_wrapper(state: dict[str, Any]) -> dict[str, Any]:

@@ -18,19 +18,21 @@ from .._torch.modules import is_scripted
 # A setting that takes more values than this is a schedule or a counter, and is left out.
 _MOST_VALUES = 4
 _MOST_IN_A_CONFIG = 256  # A larger dict is data, such as a vocabulary.
+_NAMESPACES = types.SimpleNamespace, argparse.Namespace
 _PLAIN = bool, int, float, str, type(None)
 
 
 class Settings:
     def __init__(self) -> None:
         self._ignored = {"weight_is_used_outside"}
+        self._ignores_hooks_and_configs = False
         self._values: dict[object, set[object]] = collections.defaultdict(set)
         self._last: tuple[int, Watch, frozenset[object]] | None = None
 
-    def ignore(self, names: Iterable[str]) -> None:
-        """For the attributes that a call assigns."""
+    def ignore(self, names: Iterable[str], hooks_and_configs: bool) -> None:
+        """The names are those of the attributes that a call assigns."""
         self._ignored.update(names)
-        self._last = None
+        self._ignores_hooks_and_configs, self._last = hooks_and_configs, None
 
     def of(self, model: nn.Module) -> frozenset[object]:
         """As long as nothing changes, it is the same object, which is quick to compare."""
@@ -40,11 +42,13 @@ class Settings:
         found: list[object] = [(path, type(module)) for path, module in modules.items()]
         configs: dict[int, tuple[object, dict[Any, Any]]] = {}  # Many modules may share one.
         for path, module in modules.items():
-            found += self._unless_it_keeps_changing(path, _code_of_hooks(module))
             found += self._plain_values(path, vars(module))
-            configs |= {
-                id(c): ((path, n), c) for n, c in _configs_of(module) if n not in self._ignored
-            }
+            if self._ignores_hooks_and_configs:
+                continue
+            found += self._unless_it_keeps_changing(path, _code_of_hooks(module))
+            for name, config in _configs_of(module):
+                if name not in self._ignored:
+                    configs[id(config)] = (path, name), config
         for place, config in configs.values():
             # One whose keys keep changing is a cache.
             if self._unless_it_keeps_changing(frozenset([place]), frozenset(config)):
@@ -55,10 +59,11 @@ class Settings:
         return last[2]
 
     def _plain_values(self, place: object, table: dict[Any, Any]) -> list[object]:
-        plain = [
-            (k, v) for k, v in list(table.items()) if type(v) in _PLAIN and k not in self._ignored
-        ]
-        return [x for key, v in plain for x in self._unless_it_keeps_changing((place, key), v)]
+        found = []
+        for name, value in list(table.items()):
+            if type(value) in _PLAIN and name not in self._ignored:
+                found += self._unless_it_keeps_changing((place, name), value)
+        return found
 
     def _unless_it_keeps_changing(self, place: object, value: object) -> list[object]:
         if len(values := self._values[place]) <= _MOST_VALUES:
@@ -74,9 +79,7 @@ def _code_of_hooks(module: nn.Module) -> tuple[object, ...]:
 def _configs_of(module: nn.Module) -> Iterator[tuple[str, dict[Any, Any]]]:
     """The entries of its dicts, dataclasses and namespaces."""
     for name, value in objects_of(module):
-        is_a_config = dataclasses.is_dataclass(type(value)) or is_a(
-            value, (types.SimpleNamespace, argparse.Namespace)
-        )
+        is_a_config = dataclasses.is_dataclass(type(value)) or is_a(value, _NAMESPACES)
         table: Any = attributes(value) if is_a_config else value
         if is_a(table, dict) and len(table) <= _MOST_IN_A_CONFIG:
             yield name, table

@@ -65,8 +65,9 @@ class Verdicts(Cache):
                 model(*part.args, **part.kwargs)  # A trial would set up only a copy.
             check = Check(model, members, batch)
             verdict = check.verdict(batch)
-            self._settings.ignore(check.trials.assigned)
             self._communicates |= check.trials.communicates
+            # One process may log through a hook or a dict, and must not make a check on its own.
+            self._settings.ignore(check.trials.assigned, hooks_and_configs=self._communicates)
             if batch.is_tiled or not check.trials.communicates:
                 return verdict
             # This verdict is to serve all sizes, both with and without a rest.

@@ -38,8 +38,7 @@ def remembered(describe: _Describe, reads_strides: bool = True) -> _Describe:
 
     They are alike in their options, their backend, and the shapes, strides, dtypes and devices of
     their tensors. Without `reads_strides`, only the strides of x count. `describe` must not read a
-    tensor's values, nor run an operator in an eager call: an `Ensemble` compares
-    those of its members.
+    tensor's values, nor run an operator when eager: an `Ensemble` compares its members' operators.
     """
 
     @functools.wraps(describe)
