@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "masks.h"
 #include "steps.h"
 #include "tensor.h"
 
@@ -116,22 +117,23 @@ class ChainCall {
       read_weights(step, Tensor("a weight", tensor));
     } else if (step.kind == Kind::kScale || step.kind == Kind::kShift) {
       read_vectors(step, Tensor("a scale or a shift", tensor));
-    } else if (step.kind == Kind::kMaskedDropout) {
-      const Tensor mask("a mask", tensor, dlpack::kUint8);
-      mask.expect_shape({rows, groups, width});
-      step.mask = mask.data.as<std::uint8_t>();
-      std::copy_n(mask.strides, 3, step.mask_strides);
-    } else if (step.kind == Kind::kSeededDropout) {
-      const Tensor seed("a seed", tensor, dlpack::kInt64);
-      seed.expect_shape({1});
-      if (!(step.number >= 0 && step.number < 1))
-        throw std::runtime_error("expected p in [0, 1), got " + std::to_string(step.number));
-      step.key = mixed(*seed.data.as<std::uint64_t>());
-      const bool is_in_blocks = item(code, 2) == Py_True;
-      step.row_spacing = is_in_blocks ? 1 : groups;
-      step.group_spacing = is_in_blocks ? rows : 1;
+    } else if (step.kind == Kind::kMaskedDropout || step.kind == Kind::kSeededDropout) {
+      read_dropout(step, tensor, item(code, 2) == Py_True);
     }
     return step;
+  }
+
+  void read_dropout(Step& step, PyObject* tensor, bool is_by_group) const {
+    expect_rate(step.number);
+    step.row_spacing = is_by_group ? 1 : groups;
+    step.group_spacing = is_by_group ? rows : 1;
+    if (step.kind == Kind::kMaskedDropout) {
+      step.mask = bits_of(tensor, static_cast<double>(rows) * groups * step.outputs);
+    } else {
+      const Tensor seed("a seed", tensor, dlpack::kInt64);
+      seed.expect_shape({1});
+      step.key = mixed(*seed.data.as<std::uint64_t>());
+    }
   }
 
   void read_weights(Step& step, const Tensor& given) const {

@@ -1,10 +1,11 @@
 // The Python module. `forward` and `backward` are those of `Kernel`, which is documented in
 // src/linstack/_backends/layer_plan.py, and `chain_forward` and `chain_backward` are documented in
-// cpu_chain.py beside it. Each takes the index of an instruction set in front.
+// cpu_chain.py beside it, and `draw_mask` and `drop` in masks.py. Each takes the index of an instruction set in front.
 #include <Python.h>
 
 #include "chain.h"
 #include "isa.h"
+#include "masks.h"
 #include "passes.h"
 #include "threads.h"
 #include "watch.h"
@@ -62,6 +63,45 @@ void call_chain_backward(PyObject* const* args) {
   const Kernels& kernels = kernels_for(args[0], call.may_round);
   const WithoutGil released;
   backward(kernels, call, dy, dx);
+}
+
+double to_rate(PyObject* number) {
+  const double p = PyFloat_AsDouble(number);
+  if (PyErr_Occurred()) throw PythonError{};
+  expect_rate(p);
+  return p;
+}
+
+TorchGenerator& generator_at(PyObject* address) {
+  void* const found = PyLong_AsVoidPtr(address);
+  if (PyErr_Occurred()) throw PythonError{};
+  if (!found) throw std::runtime_error("its generator does not tell its address");
+  return *static_cast<TorchGenerator*>(found);
+}
+
+// Takes the address of a generator, and the seed that it has just been given.
+void check_generator(PyObject* const* args) {
+  if (!generator_at(args[0]).is_fresh(to_index(args[1])))
+    throw std::runtime_error("its generator lies in memory in another way");
+}
+
+void call_draw_mask(PyObject* const* args) {
+  const Kernels& kernels = kernels_for(args[0], false);
+  TorchGenerator& generator = generator_at(args[1]);
+  const double p = to_rate(args[2]);
+  const Index values = to_index(args[3]);
+  std::uint8_t* bits = bits_of(args[4], values);
+  const WithoutGil released;
+  draw_mask(kernels, generator, p, values, bits);
+}
+
+void call_drop(PyObject* const* args) {
+  const Kernels& kernels = kernels_for(args[0], false);
+  const Tensor x("x", args[1]), y("the result", args[4]);
+  const double p = to_rate(args[2]);
+  const std::uint8_t* bits = bits_of(args[3], x.count());
+  const WithoutGil released;
+  drop(kernels, x, p, bits, y);
 }
 
 // Takes the addresses of torch's two functions for threads, and its DLPack capsule.
@@ -124,6 +164,9 @@ PyMethodDef methods[] = {
     method<call_backward, 6>("backward"),
     method<call_chain_forward, 7>("chain_forward"),
     method<call_chain_backward, 9>("chain_backward"),
+    method<check_generator, 2>("check_generator"),
+    method<call_draw_mask, 5>("draw_mask"),
+    method<call_drop, 5>("drop"),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"still_holds", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(still_holds)),
      METH_FASTCALL, nullptr},

@@ -214,6 +214,16 @@ constexpr std::size_t kScratchBytes = 6 << 18, kBufferBytes = 3 << 19;
 
 struct RowSteps;
 
+// The state of an mt19937 generator: a block of words, of which some have been handed out.
+struct Twister {
+  static constexpr Index kWords = 624;
+  std::uint32_t words[kWords];
+  Index used;
+};
+
+// A mask has a bit for each value that stays, and then this many bytes that may be read or written.
+constexpr Index kMaskPadding = 4;
+
 // The kernels of one instruction set. `scratch` is kScratchBytes on a 64-byte boundary.
 struct Kernels {
   const char* name;
@@ -222,6 +232,8 @@ struct Kernels {
   void (*outer_product)(const OuterProduct&, const OuterSums&, const Task&, void* scratch);
   void (*reduction)(const Reduction&, double* bias_grad, const Task&, void* scratch);
   void (*row_steps)(const RowSteps&, void* scratch);
+  void (*draw_mask)(Twister&, Range values, std::uint64_t limit, std::uint8_t* bits);
+  void (*drop)(Address y, Address x, Range values, const std::uint8_t* bits, float factor);
 };
 
 }  // namespace linstack

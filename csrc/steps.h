@@ -33,6 +33,9 @@ constexpr std::uint64_t mixed(std::uint64_t bits) {
 }
 constexpr std::uint64_t kGoldenStep = 0x9e3779b97f4a7c15;
 
+// As in torch, a dropped value is multiplied by zero, which keeps a NaN.
+inline float survivors_factor(double p) { return 1.f / static_cast<float>(1 - p); }
+
 struct Step {
   Kind kind;
   // A dropout's p, a norm's eps, or the one option of an activation. That of a product is 1 if its
@@ -42,11 +45,9 @@ struct Step {
   bool shared;  // All groups have the same parameter.
   Weights weights;
   const float* vectors;  // Those of a scale or a shift. They are contiguous.
-  const std::uint8_t* mask;
-  Index mask_strides[3];  // By row, by group and by column.
-  // A seeded dropout has a key, and numbers the rows in the order of the user's input.
+  const std::uint8_t* mask;  // A masked dropout has these bits, and a seeded one a key.
   std::uint64_t key;
-  Index row_spacing, group_spacing;
+  Index row_spacing, group_spacing;  // Both kinds number the rows by these.
   Address gradient;  // Of the parameter. It is contiguous, or null if nobody wants it.
 
   bool is_product() const { return kind <= Kind::kTransposedProduct; }

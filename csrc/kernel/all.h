@@ -20,11 +20,12 @@
 #include "strips.h"
 #include "activations.h"
 #include "dropout.h"
+#include "twister.h"
 #include "row_steps.h"
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
   return {name,           kLanes,        kTileColumns,
           kBlockColumns,  product_task,  outer_product_task,
-          reduction_task, row_steps_task};
+          reduction_task, row_steps_task, draw_mask_task, drop_task};
 }

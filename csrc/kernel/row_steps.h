@@ -121,6 +121,11 @@ class RowStepsTask {
     return copy;
   }
 
+  // That of the strip's first row, for a dropout.
+  Index first_number(const Step& step) const {
+    return row_ * step.row_spacing + group_ * step.group_spacing;
+  }
+
   void multiply(Strip out, Strip in, Strip factors) {
     combine(area(), out, in, factors, [&](Vector a, Vector b) LINSTACK_ALWAYS { return a * b; });
   }
@@ -147,11 +152,9 @@ class RowStepsTask {
         if (is_result_read) norm_forward(area(), out, in, scratch_.moments[at], affine_of(sweep));
         return;
       case Kind::kMaskedDropout:
-        factors_from_mask(area(), slopes, step, row_, group_);
-        return multiply(out, in, slopes);
+        return drop_by_mask(area(), out, in, step, first_number(step));
       case Kind::kSeededDropout:
-        return drop_by_seed<kBackward>(area(), out, slopes, in, step,
-                                       row_ * step.row_spacing + group_ * step.group_spacing);
+        return drop_by_seed<kBackward>(area(), out, slopes, in, step, first_number(step));
       case Kind::kRelu:
         return combine(area(), out, in, in,
                        [&](Vector x, Vector) LINSTACK_ALWAYS { return x < 0.f ? Vector{} : x; });
@@ -191,6 +194,9 @@ class RowStepsTask {
       } else if (sweep.kind == Kind::kRelu) {
         combine(area(), out, gradient, inputs_[at],
                 [&](Vector dy, Vector x) LINSTACK_ALWAYS { return x <= 0.f ? Vector{} : dy; });
+      } else if (sweep.kind == Kind::kMaskedDropout) {
+        const Step& step = job_.steps[sweep.step];
+        drop_by_mask(area(), out, gradient, step, first_number(step));
       } else {
         multiply(out, gradient, slopes_of(at));
       }

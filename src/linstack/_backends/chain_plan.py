@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._op.description import DROPOUTS, PRODUCTS, Op, Tensors
 from .._op.masks import draw_seed
 from .._op.plan import Needed
-from .kernel_plan import Blank, KernelPlan, blank
+from .kernel_plan import KernelPlan, blank
+from .masks import draw_mask
 
 
 class ChainPlan(KernelPlan):
@@ -16,18 +16,14 @@ class ChainPlan(KernelPlan):
         self.op, is_stacked = op, op.layout == "stacked"
         self.rows = x.numel() // x.shape[-1] // (x.shape[-2] if is_stacked else op.groups)
         self.product_widths: dict[int, int] = {}  # The key is the step's position.
-        self._masks: dict[int, Blank] = {}
-        # Results lie in memory as those of the separate layers do. That decides which value gets
-        # which of torch's random numbers, in this chain and after it.
-        width, by_group = x.shape[-1], False
+        self._masked_values: dict[int, int] = {}  # The same.
+        width = x.shape[-1]
         for position, (step, tensor) in enumerate(zip(op.steps, tensors, strict=True)):
             if step.kind in PRODUCTS and tensor is not None:
                 width = self.product_widths[position] = step.outputs(tensor.shape)
-                by_group = is_stacked and step.members is not None
-            elif step.kind == "norm":
-                by_group = False
             elif step.kind == "masked dropout":
-                self._masks[position] = blank(op.shape_of(x.shape, width), torch.uint8, by_group)
+                self._masked_values[position] = self.rows * op.groups * width
+        by_group = is_stacked and op.lies_by_group(len(op.steps))
         self.result = blank(op.shape_of(x.shape, width), op.result_dtype or x.dtype, by_group)
         # Where the groups share x, each of them gets its own gradient of it.
         self.gradients = [blank(op.shape_of(x.shape, x.shape[-1]), x.dtype)]
@@ -39,11 +35,9 @@ class ChainPlan(KernelPlan):
     def with_noise(self, x: Tensor, tensors: Tensors) -> Tensors:
         filled = list(tensors)
         for position in self.dropouts:
-            if position in self._masks:
-                mask = self._masks[position].allocated(x)
-                filled[position] = self.op.grouped(
-                    mask.bernoulli_(1 - self.op.steps[position].number)
-                )
+            if position in self._masked_values:
+                count = self._masked_values[position]
+                filled[position] = draw_mask(x, count, self.op.steps[position].number)
             else:
                 filled[position] = draw_seed(x.device)
         return tuple(filled)

@@ -40,6 +40,9 @@ class Extension:
         self.backward = functools.partial(native.backward, index)
         self.chain_forward = functools.partial(native.chain_forward, index)
         self.chain_backward = functools.partial(native.chain_backward, index)
+        self.draw_mask = functools.partial(native.draw_mask, index)
+        self.drop = functools.partial(native.drop, index)
+        self.check_generator = native.check_generator
         self.still_holds = native.still_holds
 
 

@@ -5,8 +5,8 @@ The extension has two functions for chains. All their sequences are tuples.
     chain_forward(codes, x, tensors, keeps, kept, y)
     chain_backward(codes, x, tensors, keeps, kept, dy, dx, gradients)
 
-`codes` has the number of each step's kind, the step's own number, and whether the groups are blocks
-of the user's rows. A product's number is 1 if its factors may be rounded to bfloat16. x, y, dy and
+`codes` has the number of each step's kind, the step's own number, and whether a dropout numbers its
+rows group by group. A product's number is 1 if its factors may be rounded to bfloat16. x, y, dy and
 dx are (rows, groups, C), or (rows, C) for one group. The backward pass repeats the steps between
 the products, so it needs only the products' results. `keeps` has a flag for each product, and
 `kept` is the memory for those flagged. Whatever is None is left out.
@@ -49,8 +49,12 @@ class CpuChainPlan(ChainPlan):
         may_round = float(op.result_dtype is not None or x.dtype == torch.bfloat16)
         in_blocks = op.layout == "blocked"
         self._codes = tuple(
-            (_CODES[step.kind], may_round if step.kind in PRODUCTS else step.number, in_blocks)
-            for step in op.steps
+            (
+                _CODES[step.kind],
+                may_round if step.kind in PRODUCTS else step.number,
+                op.lies_by_group(position) if step.kind == "masked dropout" else in_blocks,
+            )
+            for position, step in enumerate(op.steps)
         )
         self._products: list[_Product] = []
         for position, width in self.product_widths.items():
@@ -90,6 +94,9 @@ class CpuChainPlan(ChainPlan):
         dx, grouped = gradients[0], self.op.grouped
         if not self._is_grouped:
             x, dy, dx = grouped(x), grouped(dy), None if dx is None else grouped(dx)
+        for at in self.dropouts:  # A saved-tensor hook may have changed the strides of a mask.
+            if not tensors[at].is_contiguous():
+                tensors = *tensors[:at], tensors[at].contiguous(), *tensors[at + 1 :]
         call = self._codes, x, tensors, self._keeping(needed).flags, kept.contiguous()
         extension: Any = cpu.EXTENSION
         extension.chain_backward(*call, dy, dx, tuple(gradients[1:]))

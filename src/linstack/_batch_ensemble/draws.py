@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._objects.containers import Args, Kwargs
+from .._op.masks import packed
 from .._torch.dispatch import arguments_by_name
 from .._torch.names import DIRICHLET, GAMMA
 
@@ -26,6 +27,7 @@ def _normal(given: dict[str, Any]) -> Any:
 _STAND_INS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "bernoulli": lambda given: torch.ones_like(given["self"]),
     "bernoulli_": lambda given: given["self"].fill_(1),
+    "draw_mask": lambda given: packed(given["like"].new_ones(given["count"], dtype=torch.uint8)),
     "native_dropout": lambda given: (
         given["input"].clone(),
         torch.ones_like(given["input"], dtype=torch.bool),

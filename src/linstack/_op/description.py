@@ -22,7 +22,7 @@ StepKind: TypeAlias = Literal[
     "scale",  # The tensor is (C,).
     "shift",  # The tensor is (C,).
     "norm",  # The number is eps.
-    "masked dropout",  # The number is p, and the tensor has a one for each value that stays.
+    "masked dropout",  # The number is p, and the tensor has a bit for each value that stays.
     "seeded dropout",  # The number is p, and the tensor holds one int64.
     "relu",
     "leaky relu",  # The number is the slope below zero.
@@ -101,6 +101,17 @@ class Op(NamedTuple):
         if self.groups == 1:
             return x.reshape(-1, 1, x.shape[-1])
         return x.reshape(self.groups, -1, x.shape[-1]).transpose(0, 1)
+
+    def lies_by_group(self, position: int) -> bool:
+        """Whether the groups are outermost in memory where a chain's step of this number begins.
+
+        Results lie as those of the separate layers do. That decides which value gets which of
+        torch's random numbers, in the chain and after it.
+        """
+        for step in reversed(self.steps[:position] if self.layout == "stacked" else ()):
+            if step.kind in PRODUCTS or step.kind == "norm":
+                return step.kind != "norm" and step.members is not None
+        return self.layout != "stacked"
 
     def shape_of(self, x_shape: Sequence[int], width: int) -> tuple[int, ...]:
         """The shape of a result of this width, before any reduction."""

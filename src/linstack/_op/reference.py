@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .description import Op, Routing, StepKind, Tensors
-from .masks import kept_by_seed
+from .masks import kept_by_mask, kept_by_seed
 
 _Scale = TypeVar("_Scale", bound=Tensor | None)
 
@@ -68,10 +68,13 @@ def _chain(op: Op, x: Tensor, tensors: Tensors) -> Tensor:
     give the gradient of another function.
     """
     y = op.grouped(x.float()).expand(-1, op.groups, -1)
-    for step, tensor in zip(op.steps, tensors, strict=True):
-        kind, number = step.kind, step.number
-        if kind == "seeded dropout" and tensor is not None:
-            mask = kept_by_seed(tensor, op.shape_of(x.shape, y.shape[-1]), number)
+    for position, (step, tensor) in enumerate(zip(op.steps, tensors, strict=True)):
+        kind, number, (rows, groups, width) = step.kind, step.number, y.shape
+        if kind == "masked dropout" and tensor is not None:
+            spacing = (1, rows) if op.lies_by_group(position) else (groups, 1)
+            tensor = kept_by_mask(tensor, y.shape, (spacing[0] * width, spacing[1] * width, 1))
+        elif kind == "seeded dropout" and tensor is not None:
+            mask = kept_by_seed(tensor, op.shape_of(x.shape, width), number)
             kind, tensor = "masked dropout", op.grouped(mask)
         y = _EQUATIONS[kind](y, None if tensor is None else tensor.float(), number)
     y = y if op.layout == "stacked" else y.transpose(0, 1)

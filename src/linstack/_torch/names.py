@@ -66,3 +66,8 @@ def library_with_threads() -> str:
         # Windows does not look for a symbol in the libraries that a library depends on.
         return os.path.join(os.path.dirname(torch.__file__), "lib", "torch_cpu.dll")
     return torch._C.__file__
+
+
+def address_of(generator: torch.Generator) -> int:
+    """That of its C++ object, or 0."""
+    return getattr(generator, "_cdata", 0)

@@ -16,10 +16,10 @@ _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
 
 
 def opaque(
-    name: str, schema: str, run: Callable[..., _R], allocate: Callable[..., _R]
+    name: str, schema: str, run: Callable[..., _R], allocate: Callable[..., _R], *tags: torch.Tag
 ) -> Callable[..., _R]:
     """An operator that stays whole, and has no gradient. `allocate` makes its results, unfilled."""
-    _LIBRARY.define(name + schema, tags=_TAGS)
+    _LIBRARY.define(name + schema, tags=(*_TAGS, *tags))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"linstack::{name}", allocate, lib=_LIBRARY)
     return getattr(torch.ops.linstack, name).default
