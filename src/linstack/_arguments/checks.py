@@ -97,11 +97,9 @@ def common_dtype(
     for name, tensor in (("the input", x), ("bias", bias), ("r and s", r), ("r and s", s)):
         if tensor is None:
             continue
-        dtype = (
-            expected
-            if is_promoted and name == "the input"
-            else autocast_dtype(tensor) or tensor.dtype
-        )
+        dtype = autocast_dtype(tensor) or tensor.dtype
+        if is_promoted and name == "the input":
+            dtype = expected
         if dtype != expected or tensor.device != weight.device:
             raise OperandError(
                 f"expected {name} to be {expected} on {weight.device} like the weight, "

@@ -98,10 +98,8 @@ class PickedStacks(NamedTuple):
         key = _to_keep(routes.index)
         weight, bias = weight[key], bias if bias is None or bias.dim() == 1 else bias[key]
         if reduce is not None:
-            x, options = (
-                x.expand(*leading[:-1], *x.shape[-2:]),
-                (picks, None, False, reduce, result_dtype),
-            )
+            x = x.expand(*leading[:-1], *x.shape[-2:])
+            options = picks, None, False, reduce, result_dtype
             return describe_reduction(mode, x, (weight, bias), *options).run(x, weight, bias, None)
         x, weight = x.to(dtype).expand(*leading, -1), weight.to(dtype)
         bias, others = None if bias is None else bias.to(dtype), math.prod(list(leading)) // picks

@@ -101,9 +101,9 @@ def pays(op: Op, signature: Signature) -> bool:
     """Whether "auto" should pick the kernel."""
     *matrices, outputs, inputs = signature.weight_shape
     rows = signature.x_shape[0] * (op.groups if op.layout == "stacked" else 1)
-    is_narrow = signature.dtype == torch.bfloat16
+    is_bfloat16 = signature.dtype == torch.bfloat16
     return takes(signature.dtype, signature.device) and not (
-        is_narrow and loses_in_bfloat16(rows, math.prod(matrices), outputs, inputs)
+        is_bfloat16 and loses_in_bfloat16(rows, math.prod(matrices), outputs, inputs)
     )
 
 

@@ -134,10 +134,8 @@ class Runner(Cache):
 def _learn(
     call: TemplateCall, signature: Hashable, pace: Pace, weighs_cost: bool
 ) -> tuple[Any, _Way | None]:
-    verdicts, (findings, output, reason, lasts) = (
-        call.template.verdicts,
-        watch_the_loop(call, weighs_cost),
-    )
+    verdicts = call.template.verdicts
+    findings, output, reason, lasts = watch_the_loop(call, weighs_cost)
     if findings is None:
         if lasts and signature not in verdicts:
             verdicts[signature] = reason
@@ -145,9 +143,9 @@ def _learn(
             pace.note_failure(reason)
         note_loop(reason)
         return output, None
-    findings = verdicts[signature] = (
-        findings.joined(verdicts[signature]) if signature in verdicts else findings
-    )
+    if signature in verdicts:
+        findings = findings.joined(verdicts[signature])
+    verdicts[signature] = findings
     try:
         return vectorised(findings, call), _Way(findings, *call[:2])
     except NotVectorisable as refusal:

@@ -113,10 +113,8 @@ class _Scale(Plan):
     """x * scale + bias."""
 
     def __init__(self, x: Tensor, scale: Tensor, bias: Tensor | None) -> None:
-        self.shapes, self._count = (
-            (x.shape, scale.shape, None if bias is None else bias.shape),
-            len(scale),
-        )
+        self.shapes = x.shape, scale.shape, None if bias is None else bias.shape
+        self._count = len(scale)
 
     def forward(
         self, x: Tensor, tensors: Any, routing: Routing | None, needed: Needed

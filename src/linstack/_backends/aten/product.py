@@ -115,7 +115,7 @@ def with_shared_weight(operands: Operands) -> Tensor:
 
 
 def in_equal_blocks(op: Op, operands: Operands) -> Tensor:
-    """Blocked rows with exactly one run for each group."""
+    """Blocked rows with exactly one block for each group."""
     x, weight, r, s, bias, _ = operands
     if r is not None and s is not None:
         r, s = r.unsqueeze(1), s.unsqueeze(1)
