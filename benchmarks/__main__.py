@@ -22,6 +22,7 @@ _PROGRAMS = {
     "first-calls": ".first_calls",
     "gpu-counts": ".gpu.counts",
     "builds": ".builds",
+    "random": ".worst_cases",
 }
 _LEGEND = (
     "Pairs are forward / train. A peer's column is its time over linstack's: above 1, linstack "

@@ -98,12 +98,6 @@ class ChainCall {
   }
 
  private:
-  static PyObject* item(PyObject* tuple, std::size_t at) {
-    PyObject* found = PyTuple_GetItem(tuple, static_cast<Py_ssize_t>(at));
-    if (!found) throw PythonError{};
-    return found;
-  }
-
   Step read_step(PyObject* code, PyObject* tensor, Index width) {
     const Index kind = to_index(item(code, 0));
     if (kind < 0 || kind >= static_cast<Index>(Kind::kCount))

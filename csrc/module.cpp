@@ -6,6 +6,7 @@
 #include "chain.h"
 #include "isa.h"
 #include "masks.h"
+#include "module_key.h"
 #include "passes.h"
 #include "threads.h"
 #include "watch.h"
@@ -122,18 +123,24 @@ void attach_torch(PyObject* const* args) {
   torch_tensors = exchange;
 }
 
+void expect_torch() {
+  if (!torch_tensors) throw std::runtime_error("attach_torch() has not been called");
+}
+
 // No C++ exception may reach the interpreter.
-template <void (*Function)(PyObject* const*), Py_ssize_t Arity>
+template <auto Function, Py_ssize_t Arity>
 PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != Arity)
     return PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", Arity, count);
   try {
-    if (Function != attach_torch && !torch_tensors)
-      throw std::runtime_error("attach_torch() has not been called");
-    Function(args);
-    // The headers of Python 3.12 define Py_RETURN_NONE without the reference that 3.11 needs.
-    Py_IncRef(Py_None);
-    return Py_None;
+    if constexpr (std::is_void_v<decltype(Function(args))>) {
+      if (Function != attach_torch) expect_torch();
+      Function(args);
+      return none();
+    } else {
+      expect_torch();
+      return Function(args);
+    }
   } catch (const PythonError&) {
   } catch (const std::bad_alloc&) {
     PyErr_SetString(PyExc_MemoryError, "linstack's kernel could not allocate its working memory");
@@ -143,7 +150,7 @@ PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return nullptr;
 }
 
-template <void (*Function)(PyObject* const*), Py_ssize_t Arity>
+template <auto Function, Py_ssize_t Arity>
 PyMethodDef method(const char* name) {
   const auto untyped = reinterpret_cast<void (*)()>(guarded<Function, Arity>);
   return {name, reinterpret_cast<PyCFunction>(untyped), METH_FASTCALL, nullptr};
@@ -167,6 +174,7 @@ PyMethodDef methods[] = {
     method<check_generator, 2>("check_generator"),
     method<call_draw_mask, 5>("draw_mask"),
     method<call_drop, 5>("drop"),
+    method<module_key, 4>("module_key"),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"still_holds", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(still_holds)),
      METH_FASTCALL, nullptr},

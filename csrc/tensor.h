@@ -39,6 +39,18 @@ inline Owned owned(PyObject* object) {
     return interned;                                                                      \
   }()))
 
+// The headers of Python 3.12 define Py_RETURN_NONE without the reference that 3.11 needs.
+inline PyObject* none() {
+  Py_IncRef(Py_None);
+  return Py_None;
+}
+
+inline PyObject* item(PyObject* tuple, std::size_t at) {
+  PyObject* found = PyTuple_GetItem(tuple, static_cast<Py_ssize_t>(at));
+  if (!found) throw PythonError{};
+  return found;
+}
+
 inline Index to_index(PyObject* number) {
   const Index value = PyLong_AsLongLong(number);
   if (value == -1 && PyErr_Occurred()) throw PythonError{};

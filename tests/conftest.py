@@ -19,6 +19,7 @@ import linstack
 from benchmarks.extensions import load_extension, on_extension, planned_anew
 from benchmarks.gpu.posing import H100, posing_as
 from linstack._backends import cpu
+from linstack._fusing import costs
 from linstack._op.description import Op
 from linstack._torch.notices import say_once
 from tests.forms import FORMS, Form
@@ -83,6 +84,19 @@ def pytest_terminal_summary(terminalreporter):
 def _seeded_and_with_nothing_said():
     say_once.cache_clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _fused_at_any_size(request, monkeypatch):
+    """The models of tests are so small that `accelerate` would rightly leave them to torch."""
+    if request.node.get_closest_marker("by_cost"):
+        with planned_anew():
+            yield
+        return
+    monkeypatch.setattr(costs, "least_values_to_read", lambda *_: 0)
+    monkeypatch.setattr(costs, "chain_pays", lambda *_: True)
+    monkeypatch.setattr(costs, "dropout_pays", lambda *_: True)
+    yield
 
 
 @pytest.fixture(scope="session")

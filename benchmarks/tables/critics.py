@@ -107,7 +107,7 @@ TABLES = [
     )
     for name, is_droq, goal, more in (
         ("critics-relu", False, 2.5, []),
-        ("critics-droq", True, 3, [COMPILED_KEEPS_UP]),
+        ("critics-droq", True, 2, [COMPILED_KEEPS_UP]),
     )
 ] + [
     Table(

@@ -12,7 +12,7 @@ import linstack
 
 from ..candidate import OURS, Candidate, Case, Shape, Table, Target
 from ..peers import module_alone, original_packed_layer
-from .steps import model_case
+from .steps import model_case, squared_error, trained
 
 
 def _case(model: nn.Module, loss: Callable[[nn.Module, Tensor], Tensor], x: Tensor) -> Case:
@@ -82,6 +82,35 @@ def _pytabkit(shape: Shape, like: dict[str, Any], arch_type: str) -> Case:
     return model_case(model.to(**like), x, target, 0)
 
 
+def _autogluon(shape: Shape, like: dict[str, Any]) -> Case:
+    """Its default model. Each member has rows of its own, and only the weights need gradients."""
+    rows, members, features, width = shape
+    package = "autogluon.tabular.models.tabm"
+    compute_bins = module_alone(f"{package}.rtdl_num_embeddings").compute_bins
+    embeddings = {"d_embedding": 16, "activation": False, "version": "B"}
+    model = module_alone(f"{package}.tabm_reference").Model(
+        n_num_features=features,
+        cat_cardinalities=[],
+        n_classes=None,
+        backbone={"type": "MLP", "n_blocks": 2, "d_block": width, "dropout": 0.1},
+        bins=compute_bins(torch.randn(2000, features), n_bins=48),
+        num_embeddings={"type": "PiecewiseLinearEmbeddings", **embeddings},
+        arch_type="tabm-mini",
+        k=members,
+        share_training_batches=False,
+    )
+    nn.init.normal_(model.num_module.linear.weight, std=0.05)  # It starts at zero.
+    x = torch.randn(rows * members, features, **like)
+    flops = 2.0 * rows * members * width * (16 * features + width)
+    loss, model = squared_error(torch.randn(rows, members, 1, **like)), model.to(**like)
+    builders = {
+        OURS: lambda: trained(linstack.accelerate(copy.deepcopy(model)), loss, x, in_eval=False),
+        "plain": lambda: trained(copy.deepcopy(model), loss, x, in_eval=False),
+    }
+    exact = copy.deepcopy(model).double()
+    return Case(builders, lambda x: loss(exact(x)), flops)
+
+
 def _packed(shape: Shape, like: dict[str, Any]) -> Case:
     rows, members, features, width = shape
     layer = functools.partial(original_packed_layer(), alpha=2, num_estimators=members)
@@ -124,10 +153,30 @@ TABLES += [
         functools.partial(_pytabkit, arch_type=arch_type),
         ["plain"],
         backends=False,
-        targets=[Target("plain", "train", 3)],
+        targets=[Target("plain", "train", 2.1)],
     )
     for name, arch_type in (("pytabkit", "tabm"), ("pytabkit-mini", "tabm-mini"))
 ]
+TABLES.append(
+    Table(
+        "autogluon",
+        "rows, k, features, width",
+        [(32, 32, 30, 512), (256, 32, 30, 512)],
+        _autogluon,
+        ["plain"],
+        backends=False,
+        targets=[
+            Target(
+                "plain",
+                "train",
+                goal,
+                applies=lambda s, rows=rows: s[0] == rows,
+                remark=f"{rows} rows",
+            )
+            for rows, goal in ((32, 1.7), (256, 2))
+        ],
+    )
+)
 TABLES.append(
     Table(
         "packed",

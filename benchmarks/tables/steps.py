@@ -13,13 +13,15 @@ import linstack
 
 from ..candidate import COMPILED, OURS, Candidate, Case, Shape, Table, Target
 
-TORCH_MASKS = f"{OURS} with torch's masks"
+FAST_DROPOUT = f"{OURS} with fast_dropout"
 Loss = Callable[[Tensor], Tensor]
 
 
-def trained(model: nn.Module, loss: Loss, x: Tensor) -> Candidate:
+def trained(model: nn.Module, loss: Loss, x: Tensor, in_eval: bool = True) -> Candidate:
+    """`in_eval` says how it is checked. In training mode it must draw torch's own masks."""
+
     def without_noise(x: Tensor) -> Tensor:
-        y = loss(model.eval()(x))
+        y = loss(model.train(not in_eval)(x))
         model.train()
         return y
 
@@ -35,9 +37,9 @@ def ours(build: Callable[[], nn.Module], loss: Loss, x: Tensor) -> dict[str, Any
     def accelerated(fast_dropout: bool) -> Candidate:
         return trained(linstack.accelerate(build(), fast_dropout=fast_dropout), loss, x)
 
-    builders = {OURS: functools.partial(accelerated, True)}
+    builders = {OURS: functools.partial(accelerated, False)}
     if any(isinstance(module, nn.Dropout) for module in build().modules()):
-        builders[TORCH_MASKS] = functools.partial(accelerated, False)
+        builders[FAST_DROPOUT] = functools.partial(accelerated, True)
     return builders
 
 
@@ -80,6 +82,24 @@ def _single(shape: Shape, like: dict[str, Any], after: Callable[[int], list[nn.M
     return model_case(mlp(widths, after).to(**like), x, target, flops_of(rows, widths))
 
 
+class _OwnForward(nn.Module):
+    def __init__(self, widths: list[int]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(widths[:-1])))
+        self.dropout, self.head = nn.Dropout(0.1), nn.Linear(*widths[-2:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = self.dropout(layer(x).relu())
+        return self.head(x)
+
+
+def _own_forward(shape: Shape, like: dict[str, Any]) -> Case:
+    rows, *widths = shape
+    x, target = torch.randn(rows, widths[0], **like), torch.randn(rows, widths[-1], **like)
+    return model_case(_OwnForward(widths).to(**like), x, target, flops_of(rows, widths))
+
+
 def _layer_norm(shape: Shape, like: dict[str, Any]) -> Case:
     _, stacks, width = shape
     x = torch.rand(shape, **like)  # The check draws a normal dy from this seed, which must differ.
@@ -92,6 +112,7 @@ def _layer_norm(shape: Shape, like: dict[str, Any]) -> Case:
 
 COMPILED_KEEPS_UP = Target(OURS, "train", 0.95, remark="eager over compiled", ours=COMPILED)
 _NEVER_SLOWER = [Target("plain", mode, 1, every_shape=True) for mode in ("forward", "train")]
+_TABM_GOALS = [Target("plain", "train", 2.1), Target(FAST_DROPOUT, "train", 0.88)]
 _SINGLE_SHAPES = [
     (1, 8, 16, 1),
     (1, 17, 256, 256, 6),
@@ -114,8 +135,8 @@ TABM = [
         backends=False,
     )
     for name, goals in (
-        ("tabm", [Target("plain", "train", 3.5), Target("plain", "memory", 2.5)]),
-        ("tabm-mini", [Target("plain", "train", 3.5)]),
+        ("tabm", [*_TABM_GOALS, Target("plain", "memory", 2.5)]),
+        ("tabm-mini", _TABM_GOALS),
         ("tabm-packed", []),
     )
 ]
@@ -134,6 +155,17 @@ SINGLE = [
         ("mlp-norm", lambda width: [nn.Dropout(0.1), nn.LayerNorm(width), nn.Mish()]),
     )
 ]
+SINGLE.append(
+    Table(
+        "mlp-own-forward",
+        "rows, widths",
+        [(2048, 192, 192, 192, 192, 1)],
+        _own_forward,
+        ["plain"],
+        targets=[Target("plain", "train", 1.5)],
+        backends=False,
+    )
+)
 LAYER_NORM = Table(
     "layer-norm",
     "rows, S, C",

@@ -4,7 +4,6 @@ import copy
 import functools
 import logging
 import pickle
-import types
 import warnings
 
 import pytest
@@ -185,14 +184,6 @@ def test_a_whole_tabm_model(arch_type):
         found.append(_step(model, x))
     assert_close(*found, atol=1e-4, rtol=1e-4)
     assert ran_on_a_kernel(found[0][0])
-
-
-def test_an_object_that_holds_a_module():
-    holder = types.SimpleNamespace(module=FOREIGN["stacked"][0]())
-    assert accelerate(holder) is holder
-    assert ran_on_a_kernel(holder.module(torch.randn(2, 3, 20)))
-    with pytest.raises(TypeError, match="got list"):
-        accelerate([holder.module])
 
 
 @pytest.mark.slow

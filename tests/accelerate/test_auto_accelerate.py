@@ -142,15 +142,12 @@ def test_what_it_cannot_reach_it_says_once():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    with auto_accelerate(fast_dropout=True), pytest.warns(UserWarning, match="own|reach") as said:  # noqa: PT031
+    with auto_accelerate(fast_dropout=True), pytest.warns(UserWarning, match="its own") as said:  # noqa: PT031
         for _ in range(2):
             unknown = Around(Doubled(4, 4, k=3))
-            Around(tabm.LinearEnsemble(4, 4, k=3)).dropout = nn.Dropout(0.1)
+            _tabm()
     assert type(unknown.after) is nn.Sequential
-    assert [str(each.message).partition(":")[0] for each in said] == [
-        "linstack left Doubled as it is",
-        "fast_dropout does not reach a Dropout in Around",
-    ]
+    assert [str(w.message).partition(":")[0] for w in said] == ["linstack left Doubled as it is"]
 
 
 def test_linstacks_own_verbs_work_meanwhile():

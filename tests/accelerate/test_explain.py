@@ -87,7 +87,7 @@ REASONS = {
     "hook": (_hooked, "1", (5, 4), "a hook"),
     "alone": (_hooked, "0", (5, 4), "no neighbour"),
     "float64": (lambda: _mlp().double(), "0", (5, 4), "got torch.float64"),
-    "large": (lambda: nn.Sequential(nn.Linear(999, 999), nn.ReLU()), "0", (1, 999), "so large"),
+    "large": (lambda: nn.Sequential(nn.Linear(999, 999), nn.ReLU()), "0", (1, 999), "as fast"),
     "in place": (lambda: nn.Sequential(nn.ReLU(True), nn.Linear(4, 4)), "0", (1, 4), "in place"),
     "options": (lambda: nn.Sequential(nn.LayerNorm((2, 4)), nn.ReLU()), "0", (2, 4), "options"),
     "own forward": (

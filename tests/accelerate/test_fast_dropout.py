@@ -259,9 +259,3 @@ def test_compiled_each_call_has_new_masks_and_backward_uses_them(fast_dropout, b
         assert abs(_score(_standardised(y != 0, 0.75))) < _BOUND
     assert not any(torch.equal(*pair) for pair in itertools.combinations(ys, 2))
     assert_close(torch.autograd.grad(ys[1].sum(), x)[0], ys[1])
-
-
-def test_a_dropout_that_it_cannot_reach_is_named():
-    model = nn.ModuleDict({"run": nn.Sequential(nn.Dropout()), "alone": nn.Dropout()})
-    with pytest.warns(UserWarning, match=r"does not reach alone \(Dropout\): it takes only"):
-        accelerate(model, fast_dropout=True)

@@ -11,15 +11,16 @@ from torch.nn.utils import parametrize
 from .._arguments.checks import label
 from .._ensemble.module import Ensemble
 from .._layers.members import HasMembers
-from .._members.axis import outer_modules
 from .._other_packages.matching import Match, match_of
 from .._torch.modules import children_in_turn
 from .._torch.notices import log
 from .dropout import dropouts_among, set_fast_dropout
 from .experts import obstacle_in
+from .holders import modules_in
 from .readers import is_known
 from .sequences import flattened
 from .subclass import accelerated_class, is_accelerated, way_of
+from .torch_layers import faster_class
 
 _Model = TypeVar("_Model")
 
@@ -27,14 +28,14 @@ _Model = TypeVar("_Model")
 def accelerate(model: _Model, *, fast_dropout: bool = False) -> _Model:
     """Fuse the runs of layers in `model`, and make other packages' layers in it run on linstack.
 
-    It works in place, and returns `model`: an `nn.Module`, or an object with one in `.module`.
-    Results change by rounding only; parameters, hooks and state keys not at all. Each change goes
-    to the `linstack` logger. It warns of a layer that it has to leave alone, and if it finds
-    nothing to do.
+    It works in place, and returns `model`: an `nn.Module`, or any object that holds some. Results
+    change by rounding only, also in a seeded run with dropout; parameters, hooks and state keys not
+    at all. Each change goes to the `linstack` logger. It warns of a layer that it has to leave
+    alone, and if it finds nothing to do.
 
     Args:
-        fast_dropout: Draw the masks of dropout in the kernel, which is many times faster. They
-            repeat under `torch.manual_seed`, but are not the masks that torch would have drawn.
+        fast_dropout: In fused runs, draw other masks than torch would. They are a little faster,
+            need no memory, and repeat under `torch.manual_seed`.
 
     Example:
         >>> import tabm
@@ -42,13 +43,10 @@ def accelerate(model: _Model, *, fast_dropout: bool = False) -> _Model:
         >>> model(torch.randn(8, 3, 4)).shape
         torch.Size([8, 3, 5])
     """
-    root = module_of(model)
     check_fast_dropout(fast_dropout)
-    modules = {module: label(path, module) for path, module in outer_modules(root).items()}
+    modules = {module: label(path, module) for module, path in modules_in(model).items()}
     changes = changes_for(modules, fast_dropout, packages_with_layers(modules))
     texts = [f"linstack left {modules[m]} as it is: {why}" for m, why in changes.refused.items()]
-    if fast_dropout and (missed := other_dropouts(modules, changes.containers)):
-        texts.append(text_on_dropouts([modules[module] for module in missed]))
     if not (texts or changes.classes or any(map(_is_fast_already, modules))):
         texts.append(_text_on_nothing(model, modules))
     for text in texts:
@@ -57,15 +55,6 @@ def accelerate(model: _Model, *, fast_dropout: bool = False) -> _Model:
     for module in changes.classes:
         log.info("accelerated %s", modules[module])
     return model
-
-
-def module_of(model: object) -> nn.Module:
-    root = model if isinstance(model, nn.Module) else getattr(model, "module", None)
-    if not isinstance(root, nn.Module):
-        raise TypeError(
-            f"expected an nn.Module, or an object with one in .module, got {type(model).__name__}"
-        )
-    return root
 
 
 def check_fast_dropout(fast_dropout: object) -> None:
@@ -91,6 +80,8 @@ def changes_for(
     """`packages` are those whose layers the model holds."""
     changes = Changes({}, [], {})
     for module in modules:
+        if faster := faster_class(module):
+            changes.classes[module] = faster
         match = match_of(module)
         if match is None or match.row.kind is None:
             continue
@@ -146,20 +137,6 @@ def can_join_a_run(module: nn.Module) -> bool:
     return match is not None and match.obstacle is None and way_of(match).reader is not None
 
 
-def other_dropouts(modules: Iterable[nn.Module], containers: list[nn.Module]) -> list[nn.Module]:
-    """The dropouts that none of the containers calls."""
-    reached = {each for module in containers for each in dropouts_among(children_in_turn(module))}
-    return [m for m in modules if isinstance(m, nn.Dropout) and m.p and m not in reached]
-
-
-def text_on_dropouts(labels: list[str]) -> str:
-    more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
-    return (
-        f"fast_dropout does not reach {', '.join(labels[:3])}{more}: it takes only a plain "
-        "nn.Dropout that is called as part of an nn.Sequential"
-    )
-
-
 def _is_fast_already(module: nn.Module) -> bool:
     return is_accelerated(module) or isinstance(module, Ensemble)
 
@@ -168,7 +145,8 @@ def _text_on_nothing(model: object, modules: Iterable[nn.Module]) -> str:
     has_ours = any(isinstance(module, HasMembers) for module in modules)
     return (
         f"linstack found nothing to accelerate in {type(model).__name__}: it has no layer of "
-        "another package that linstack knows, and no nn.Sequential with a run of layers to fuse. "
+        "another package that linstack knows, no nn.Dropout, no large nn.Linear, and no "
+        "nn.Sequential with a run of layers to fuse. "
         + "Its layers from linstack are fast without this call. "
         * has_ours
         + "Put layers that follow each other into an nn.Sequential. linstack.explain(model, x) "

@@ -1,5 +1,6 @@
 """Accelerates models while they are built, unpickled or copied."""
 
+import sys
 import threading
 import warnings
 import weakref
@@ -14,16 +15,21 @@ from .._members.step_hooks import Handle
 from .._other_packages.matching import match_of
 from .._torch.modules import children_in_turn, children_table, has_state, is_whole
 from .._torch.process import follow_new_children, follow_unpickling
-from .accelerate import changes_for, check_fast_dropout, other_dropouts, text_on_dropouts
+from .accelerate import changes_for, check_fast_dropout
+from .subclass import is_accelerated
 
-_MERE_HOLDERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+_DID_NOTHING = (
+    "auto_accelerate ended without having accelerated anything: no model with a layer that it "
+    "knows was built, loaded or copied meanwhile in this process. For any other model, or one that "
+    "exists already, call linstack.accelerate(model)"
+)
 
 
 def auto_accelerate(*, fast_dropout: bool = False) -> Handle:
     """From now on, accelerate each model that is built or unpickled with a layer that we know.
 
     This is for models that a package makes itself, as in `load` or `fit`. It holds in every thread
-    of this process. Other models are not touched.
+    of this process. Other models are not touched. It warns if it ends having done nothing.
 
     Args:
         fast_dropout: As in `accelerate`. While several calls are in effect, the last one decides.
@@ -51,6 +57,7 @@ class _Watcher:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._requests: dict[object, bool] = {}
+        self._idle: set[object] = set()  # The requests under which nothing was accelerated yet.
         self._fast_dropout = False
         self._hooks = Handle([])
         # For the id of each module that holds known layers, the packages of those.
@@ -64,6 +71,7 @@ class _Watcher:
                 endings = follow_new_children(self._on_new_child), follow_unpickling(_set_state)
                 self._hooks = Handle(endings)
             self._requests[key] = self._fast_dropout = fast_dropout
+            self._idle.add(key)
         return Handle([lambda: self._stop(key)])
 
     def _stop(self, key: object) -> None:
@@ -76,6 +84,10 @@ class _Watcher:
                 self._hooks.remove()
                 self._packages.clear()
                 self._told.clear()
+            was_idle = key in self._idle
+            self._idle.discard(key)
+        if was_idle and sys.exc_info()[0] is None:  # An error that ends the block says more.
+            warnings.warn(_DID_NOTHING, stacklevel=1)
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(child, nn.Module) and (self._holds(parent) or self._holds(child)):
@@ -124,10 +136,8 @@ class _Watcher:
         changes = changes_for(modules, self._fast_dropout, packages)
         for module, reason in changes.refused.items():
             self._tell_of(module, reason)
-        # Whether a list's dropouts are reached depends on the module that will own the list.
-        is_decided = self._fast_dropout and not isinstance(parent, _MERE_HOLDERS)
-        for dropout in other_dropouts(modules, changes.containers) if is_decided else ():
-            self._tell(text_on_dropouts([f"a {type(dropout).__name__} in {type(parent).__name__}"]))
+        if changes.classes or any(map(is_accelerated, modules)):
+            self._idle.clear()
         changes.make(self._fast_dropout)
 
 

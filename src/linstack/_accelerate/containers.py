@@ -6,26 +6,22 @@ from torch import Tensor, nn
 
 from .._layers.stacked_linear import StackedLinearLayer
 from .._members.stack_hooks import _feed_every_stack
-from .._torch.hooks import bare_state, has_only_pre_hook
-from .._torch.modules import CALL, children_in_turn
+from .._torch.hooks import bare_state, call_that_skips
+from .._torch.modules import children_table
 from .sequences import call_in_turn
 
 _OTHER_RANK = "the input is not (rows, members, features)"
 
 
-def sequential(module: Any, input: Any) -> Any:
-    return call_in_turn(children_in_turn(module), input)
+def _may_skip(module: nn.Module, hook: object) -> bool:
+    """A stacked layer shares out its input by itself, and the hook would be a fifth of a call."""
+    if hook is not _feed_every_stack:
+        return False
+    first = next(iter(children_table(module).values()), None)
+    return type(first) is StackedLinearLayer and bare_state(first) is not None
 
 
-def call_sequential(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """This replaces torch's call, to skip the hook of `stack` where it would change nothing.
-
-    A stacked layer shares out its input by itself, and the hook would be a fifth of a small call.
-    """
-    layers = children_in_turn(module) if has_only_pre_hook(module, _feed_every_stack) else None
-    if layers and type(layers[0]) is StackedLinearLayer and bare_state(layers[0]):
-        return module.forward(*args, **kwargs)
-    return getattr(nn.Module, CALL)(module, *args, **kwargs)
+call_sequential = call_that_skips(_may_skip)
 
 
 def blocks(module: Any, x: Tensor) -> Any:

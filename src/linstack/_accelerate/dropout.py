@@ -15,6 +15,7 @@ from .._other_packages.matching import UNACCELERATED
 from .._torch.modules import children_in_turn, has_state
 from .._torch.patches import patched_function
 from . import readers
+from .torch_layers import Dropout, dropout_forward
 
 
 @functools.wraps(nn.Dropout.forward)
@@ -26,7 +27,7 @@ def _forward(self: Any, input: Any) -> Any:
     )
     factors = chains.dropout_factors(input, float(self.p)) if is_seeded else None
     if factors is None:
-        return nn.Dropout.forward(self, input)
+        return dropout_forward(self, input)
     return input.mul_(factors) if self.inplace else input * factors
 
 
@@ -67,4 +68,4 @@ def dropouts_among(children: Iterable[nn.Module | None]) -> list[nn.Module]:
 
 def set_fast_dropout(children: Iterable[nn.Module | None], is_fast: bool) -> None:
     for module in dropouts_among(children):
-        module.__class__ = FastDropout if is_fast else nn.Dropout
+        module.__class__ = FastDropout if is_fast else Dropout

@@ -1,17 +1,15 @@
 """A faster `forward` for the experts of transformers' mixture-of-experts models."""
 
-import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._arguments.gates import along_routes
 from .._arguments.routes import checked_routes
 from .._backends import cpu
 from .._backends.selection import TRACED
 from .._op.context import forced
-from .._other_packages.matching import UNACCELERATED
 from .._torch.calls import mode_of
 from .layers import dtype_after
 
@@ -82,17 +80,3 @@ def _layer(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     return weight.mT if module.is_transposed else weight, bias
-
-
-def _reduce_to_plain(module: Any, protocol: int) -> tuple[object, ...]:
-    return object.__new__, (getattr(module, UNACCELERATED),), module.__getstate__()
-
-
-def _deep_copy(module: Any, memo: dict[int, object]) -> object:
-    memo[id(module)] = twin = object.__new__(type(module))
-    twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(module), memo))
-    return twin
-
-
-# However a language model is saved, it must open where there is no linstack. Copies stay fast.
-PLAIN_IN_A_PICKLE = {"__reduce_ex__": _reduce_to_plain, "__deepcopy__": _deep_copy}

@@ -12,7 +12,6 @@ from .._ensemble.module import Ensemble
 from .._objects.snapshot import Snapshot, same_random_numbers
 from .._op.context import Note, journal
 from .._torch.process import eagerly, follow_calls
-from .accelerate import module_of
 from .reasons import Reasons
 
 
@@ -71,7 +70,11 @@ def explain(model: object, /, *args: Any, **kwargs: Any) -> Report:
         -         1 (Softplus)
                     linstack has no faster form of Softplus
     """
-    root = module_of(model)
+    root = model if isinstance(model, nn.Module) else getattr(model, "module", None)
+    if not isinstance(root, nn.Module):
+        raise TypeError(
+            f"expected an nn.Module, or an object with one in .module, got {type(model).__name__}"
+        )
     recorder = _Recorder(root)
     with contextlib.ExitStack() as undo:
         undo.enter_context(_one_at_a_time)

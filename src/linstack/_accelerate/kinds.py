@@ -13,7 +13,8 @@ from . import containers, drvi, experts, layers, readers
 
 class Way(NamedTuple):
     # It takes the module and the call's arguments. To leave the call to the class's own `forward`,
-    # it returns the reason. A layer without one is as fast as it can be when it is alone.
+    # it returns the reason. A layer without one is as fast as it can be when it is alone, and
+    # `subclass.py` has that of an `nn.Sequential`.
     forward: Callable[..., object] | None
     reader: ModuleReader | None = None  # With this, the layer can be part of a chain.
     is_a_container: bool = False
@@ -43,7 +44,7 @@ WAYS: Mapping[ClassKind, Way] = {
     "scale": Way(None, readers.weight_alone(_SCALE)),
     "linear": Way(None, READERS[nn.Linear].from_module),
     "layer norm": Way(None, READERS[nn.LayerNorm].from_module),
-    "sequential": _container(containers.sequential),
+    "sequential": Way(None, is_a_container=True),
     "blocks": _container(containers.blocks),
     "affine and blocks": _container(containers.affine_and_blocks),
     "blocks and output": _container(containers.blocks_and_output),

@@ -3,22 +3,37 @@
 A reader gets the module's `__dict__`, and returns None for a module that it does not understand.
 """
 
+import sys
+from typing import NamedTuple
+
 from torch import nn
 
+from .._fusing.costs import LARGEST_PLAIN_WEIGHT
 from .._fusing.steps import READERS, ModuleReader, Reading, State, weight_and_bias
 from .._layers.batch_linear import BatchLinear
 from .._layers.rank_one import in_dtype_of, observed
 from .._layers.stacked_linear import StackedLinearLayer
 from .._layers.stacked_norm import StackedLayerNorm
-from .._op.description import Members, Step
+from .._op.context import note
+from .._op.description import Members, Step, Steps, Tensors
 from .._other_packages.fingerprints import Code
 from .._torch.hooks import bare_state
 from .._torch.modules import CHILDREN, PARAMETERS
-from .._torch.patches import EXPECTED, patched_function
+from .._torch.patches import EXPECTED
 
-# A subclass is another key, because it may compute anything. Each class comes with the `forward`
-# that its reader describes, and a foreign class with its code, in case someone replaces those.
-_REGISTERED: dict[type, tuple[object, ModuleReader, Code | None, type]] = {}
+
+class _Entry(NamedTuple):
+    reader: ModuleReader
+    # The functions that the reader describes, by owner and name, in case someone replaces them.
+    functions: tuple[tuple[object, str, object], ...]
+    code: Code | None  # Another package's class has more of those.
+
+
+# A subclass is another key, because it may compute anything.
+_REGISTERED: dict[type, _Entry] = {}
+# The same classes for `repeats.py`. Each has all that its reading depends on outside the module,
+# and the size of the largest tensor with which it can be part of a run.
+CLASSES_BY_ID: dict[int, tuple[object, int]] = {}
 
 
 def register(
@@ -28,7 +43,29 @@ def register(
     stands_for: type | None = None,
 ) -> None:
     """`stands_for` is the class under which `patched_function` knows what this one calls."""
-    _REGISTERED[cls] = cls.forward, reader, code, stands_for or cls
+    expected = EXPECTED.get(stands_for or cls, ())
+    own = () if cls in EXPECTED else ((cls, "forward", cls.forward),)
+    _add(cls, _Entry(reader, own + expected, code))
+
+
+def register_stand_in(cls: type[nn.Module], base: type[nn.Module]) -> None:
+    """For a class that is equal to its base, and so shares its entry."""
+    entry = _REGISTERED[base]
+    for each in (base, cls):
+        _add(each, entry._replace(functions=(*entry.functions, (cls, "forward", cls.forward))))
+
+
+def _add(cls: type, entry: _Entry) -> None:
+    _REGISTERED[cls] = entry
+    places = [*entry.functions, *(entry.code.places(cls) if entry.code else ())]
+    if cls is BatchLinear:
+        places.append((observed, "by", None))
+    is_plain = entry.reader is READERS[nn.Linear].from_module
+    CLASSES_BY_ID[id(cls)] = tuple(places), LARGEST_PLAIN_WEIGHT if is_plain else sys.maxsize
+
+
+def is_known_class(cls: type) -> bool:
+    return cls in _REGISTERED
 
 
 def is_known(module: nn.Module) -> bool:
@@ -37,20 +74,36 @@ def is_known(module: nn.Module) -> bool:
 
 def read(module: nn.Module) -> Reading | None:
     """The module's steps and their tensors, if calling it would do just that and run no hook."""
-    cls = type(module)
-    if cls not in _REGISTERED:
+    entry = _REGISTERED.get(type(module))
+    if entry is None or (state := bare_state(module)) is None:
         return None
-    (forward, reader, code, stands_for), state = _REGISTERED[cls], bare_state(module)
-    if state is None or cls.forward is not forward:
-        return None
-    if stands_for in EXPECTED and patched_function(stands_for):
-        return None
+    reader, functions, code = entry
+    for owner, name, function in functions:
+        if getattr(owner, name) is not function:
+            return None
     if code is not None and (code.replaced_function() or code.own_method_of(module)):
         return None
     try:
         return reader(state)
     except KeyError:  # FSDP1, for one, replaces parameters by plain attributes.
         return None
+
+
+def read_run(modules: list[nn.Module]) -> tuple[tuple[Steps, ...], Tensors]:
+    """The steps of each of the leading modules that may run as a chain, and all their tensors."""
+    layers: list[Steps] = []
+    tensors: Tensors = ()
+    for module in modules:
+        reading = read(module)
+        if reading is None:
+            break
+        # A first step that works in place changes x, which the caller may look at.
+        if not tensors and reading[0] and vars(module).get("inplace"):
+            note(None, "it would start a run, and works in place", module)
+            break
+        layers.append(reading[0])
+        tensors += reading[1]
+    return tuple(layers), tensors
 
 
 def weight_alone(step: Step) -> ModuleReader:

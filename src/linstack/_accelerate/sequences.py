@@ -1,25 +1,32 @@
 """Calls modules one after another, as `nn.Sequential` does, and fuses the runs that it can."""
 
 from collections.abc import Iterable
+from math import inf
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._backends.selection import TRACED
-from .._fusing import chains
+from .._fusing import chains, costs
+from .._op import second_order
 from .._op.context import credit, forced, journal, note
-from .._op.description import Steps
-from .._torch.calls import mode_of
+from .._torch.calls import any_autocast_enabled, is_unobserved, mode_of
 from .._torch.hooks import any_global_hook, bare_state
 from .._torch.modules import children_in_turn
 from .._torch.notices import say_once
 from .._torch.patches import patched_function
+from . import repeats
 from .dropout import FastDropout
-from .readers import read
+from .readers import read_run
+from .spans import spans_of
 
 # `nn.Sequential`, and its accelerated class once there is one.
 SEQUENTIALS: list[type] = [nn.Sequential]
+# Without a limit, a long model whose runs are short would have its later modules read many times.
+# The extension has the same limit.
+_LONGEST_RUN = 48
 
 
 def obstacle_to_runs(x: object) -> str | None:
@@ -33,59 +40,99 @@ def flattened(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """The modules, with the contents of each `nn.Sequential` that adds nothing to them."""
     found = []
     for module in modules:
-        is_a_sequence = type(module) in SEQUENTIALS and not patched_function(nn.Sequential)
-        if is_a_sequence and bare_state(module) is not None:
+        if (
+            isinstance(module, nn.Sequential)
+            and type(module) in SEQUENTIALS
+            and not patched_function(nn.Sequential)
+            and bare_state(module) is not None
+        ):
             found += flattened(children_in_turn(module))
         else:
             found.append(module)
     return found
 
 
-def call_in_turn(modules: Iterable[nn.Module], x: Any) -> Any:
-    left = flattened(modules)
-    while left:
-        count, y = _fuse_first(left, x)
-        if y is None:
-            for module in left[:count]:
-                x = module(x)
+def call_in_turn(given: Iterable[nn.Module], x: Any) -> Any:
+    if any_global_hook() or forced.name != "auto" or not is_unobserved(x):
+        if reason := obstacle_to_runs(x):
+            note(None, reason)
+            return _one_by_one(given, x)
+        return _reading_each_time(flattened(given), x)
+    modules, is_explained = flattened(given), journal.notes is not None
+    for part, least_values, are_torchs, _ in spans_of(modules, is_grad_enabled()):
+        if least_values == 0 or (least_values != inf and _is_worth_reading(x, least_values)):
+            x = (_reading_each_time if is_explained else _in_runs)(modules[part], x)
+        elif are_torchs and not is_explained:
+            # Passing by torch's call around each of its layers repays the time that we have taken.
+            for module in modules[part]:
+                x = module(x) if bare_state(module) is None else module.forward(x)
         else:
-            x = y
-        left = left[count:]
+            if least_values != inf:
+                note(None, costs.TORCH_IS_AS_FAST, *modules[part])
+            x = _one_by_one(modules[part], x)
     return x
 
 
-def _fuse_first(modules: list[nn.Module], x: Any) -> tuple[int, Tensor | None]:
-    """A number of leading modules and their result, or None if the caller is to call them."""
-    if not isinstance(x, Tensor):
-        return 1, None
+def _is_worth_reading(x: object, least_values: float) -> bool:
+    """Torch is slow in bfloat16, so there the kernel gains on fewer values."""
+    if type(x) is not Tensor or x.numel() >= least_values:
+        return True
+    return x.dtype is torch.bfloat16 or any_autocast_enabled() or not x.is_cpu
+
+
+def _one_by_one(modules: Iterable[nn.Module], x: Any) -> Any:
+    for module in modules:
+        x = module(x)
+    return x
+
+
+def _in_runs(modules: list[nn.Module], x: Any) -> Any:
+    while modules:
+        found = repeats.run_first(modules, x) or _run_first(modules, x)
+        modules, x = modules[found[0] :], found[1]
+    return x
+
+
+def _reading_each_time(modules: list[nn.Module], x: Any) -> Any:
+    while modules:
+        count, x = _run_first(modules, x)
+        modules = modules[count:]
+    return x
+
+
+def _run_first(modules: list[nn.Module], x: Any) -> tuple[int, Any]:
+    """A number of leading modules and their result."""
+    count, y = _fuse_first(modules[:_LONGEST_RUN], x) if isinstance(x, Tensor) else (1, None)
+    return count, _one_by_one(modules[:count], x) if y is None else y
+
+
+def _fuse_first(modules: list[nn.Module], x: Tensor) -> tuple[int, Tensor | None]:
+    """The result is None if the caller is to call them."""
     if reason := chains.obstacle(x):
         if not x.is_floating_point():  # An embedding may follow.
             return 1, None
-        # In compiled code Triton runs each layer by itself, and Inductor fuses what lies between.
-        if forced.name == "cpu" or (forced.name == "triton" and not is_dynamo_compiling()):
-            raise RuntimeError(f"the {forced.name} backend cannot fuse these layers: {reason}")
-        if not is_dynamo_compiling():
-            text = f"linstack runs layers one by one, with torch's own dropout, because {reason}"
-            say_once(text, any(type(module) is FastDropout for module in modules))
-        note(None, f"layers run one by one, because {reason}", *modules)
+        _say_why_not(modules, reason)
         return len(modules), None
-    layers: list[Steps] = []
-    tensors: tuple[Tensor | None, ...] = ()
-    for module in modules:
-        reading = read(module)
-        if reading is None:
-            break
-        # A first step that works in place changes x, which the caller may look at.
-        if not tensors and reading[0] and vars(module).get("inplace"):
-            note(None, "it would start a run, and works in place", module)
-            break
-        layers.append(reading[0])
-        tensors += reading[1]
+    layers, tensors = read_run(modules)
     if not tensors:
         return len(layers) or 1, None
-    count, y = chains.run_first(tuple(layers), x, tensors)
+    is_eager = not is_dynamo_compiling()
+    if is_eager and second_order.is_expected(modules[0], x):
+        note(None, second_order.REASON, *modules[: len(layers)])
+        return len(layers), None
+    count, y = chains.run_first(layers, x, tensors)
     if journal.notes is not None:
         if y is None:
-            note(None, chains.why_not_first(tuple(layers), x, tensors))
+            note(None, chains.why_not_first(layers, x, tensors))
         credit(*modules[:count])
-    return count, y
+    return count, second_order.follow(y, modules[0]) if is_eager and y is not None else y
+
+
+def _say_why_not(modules: list[nn.Module], reason: str) -> None:
+    # In compiled code Triton runs each layer by itself, and Inductor fuses what lies between.
+    if forced.name == "cpu" or (forced.name == "triton" and not is_dynamo_compiling()):
+        raise RuntimeError(f"the {forced.name} backend cannot fuse these layers: {reason}")
+    if not is_dynamo_compiling():
+        text = f"linstack runs layers one by one, with torch's own dropout, because {reason}"
+        say_once(text, any(type(module) is FastDropout for module in modules))
+    note(None, f"layers run one by one, because {reason}", *modules)

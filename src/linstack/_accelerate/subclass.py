@@ -13,10 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._arguments.checks import OperandError
 from .._backends.selection import TRACED
-from .._op.context import note
+from .._op import second_order
 from .._other_packages.matching import MATCH, UNACCELERATED, Match, match_of_class
 from .._stored import had_fast_dropout
 from .._torch.calls import is_traced, mode_of
@@ -25,14 +26,14 @@ from .._torch.patches import patched_function
 from . import readers
 from .containers import call_sequential
 from .dropout import set_fast_dropout
-from .experts import PLAIN_IN_A_PICKLE
 from .fallbacks import leave_to_its_own_code
 from .kinds import WAYS, Way
-from .sequences import SEQUENTIALS, obstacle_to_runs
+from .sequences import SEQUENTIALS, call_in_turn, obstacle_to_runs
+from .torch_layers import PLAIN_IN_A_PICKLE
 
 
 def is_accelerated(module: nn.Module) -> bool:
-    return hasattr(type(module), MATCH)
+    return hasattr(type(module), UNACCELERATED)
 
 
 def way_of(match: Match) -> Way:
@@ -53,13 +54,14 @@ def accelerated_class(cls: Any, match: Match) -> Any:
         cls.__setstate__(self, state)
 
     members = {"__reduce_ex__": reduce_ex, "__module__": __name__, UNACCELERATED: cls, MATCH: match}
-    if match.row.kind == "experts":
+    if match.row.kind == "experts":  # However a language model is saved, it must open anywhere.
         members |= PLAIN_IN_A_PICKLE
     if way.is_a_container:
         members["__setstate__"] = set_state
-    if way.forward is not None:
-        make = _of_a_sequential if match.row.kind == "sequential" else _guarded
-        members["forward"] = functools.wraps(cls.forward)(make(cls, match, way.forward))
+    if match.row.kind == "sequential":
+        members["forward"] = functools.wraps(cls.forward)(_of_a_sequential(cls))
+    elif way.forward is not None:
+        members["forward"] = functools.wraps(cls.forward)(_guarded(cls, match, way.forward))
     if cls is nn.Sequential:
         members[CALL] = call_sequential
     faster = _quiet_subclass(cls, members)
@@ -81,15 +83,13 @@ def _quiet_subclass(cls: Any, members: dict[str, Any]) -> Any:
     return new(type(cls), cls.__name__, (_Quiet, cls), members)
 
 
-def _of_a_sequential(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[..., Any]:
+def _of_a_sequential(cls: Any) -> Callable[..., Any]:
     """An `nn.Sequential` takes and gives anything, and its calls are the shortest of all."""
-    original = cls.forward
+    original = None if patched_function(nn.Sequential) else cls.forward
 
     def forward(self: nn.Module, input: object) -> object:
-        if reason := obstacle_to_runs(input):
-            note(None, reason)
-        elif cls.forward is original and not patched_function(nn.Sequential):
-            return faster(self, input)
+        if cls.forward is original:
+            return call_in_turn(self.__dict__[CHILDREN].values(), input)
         return cls.forward(self, input)
 
     return forward
@@ -114,7 +114,9 @@ def _guarded(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[...
             return f"torch's {name} was replaced"
         if is_a_container:
             return obstacle_to_runs(x)
-        return TRACED if is_traced() and mode_of() != "compiled" else None
+        if is_traced():
+            return None if mode_of() == "compiled" else TRACED
+        return second_order.REASON if second_order.is_expected(module, x) else None
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> object:
         reason = obstacle(self, args, kwargs)
@@ -123,6 +125,8 @@ def _guarded(cls: Any, match: Match, faster: Callable[..., Any]) -> Callable[...
                 result = faster(self, *args, **kwargs)
             except OperandError as error:  # The original may broadcast or promote what we refuse.
                 result = error.args[0]  # torch 2.11 cannot compile str(error).
+            if type(result) is Tensor and not (is_a_container or is_dynamo_compiling()):
+                return second_order.follow(result, self)
             if type(result) is not str:
                 return result
             reason = result

@@ -48,9 +48,8 @@ def in_blocks(x: Tensor, members: int) -> Rows:
     """x is (N, ..., I), and each member gets a block of dim 0."""
     shape = x.shape
     size = shape[0] // members
-    size = size + 1 // (
-        size + 1
-    )  # This is max(size, 1), without a branch that a trace would freeze.
+    # This is max(size, 1), without a branch that a trace would freeze.
+    size = size + 1 // (size + 1)
     if len(shape) == 2:
         return Rows(Op("blocked", members, size))
     op = Op("blocked", members, size * math.prod(list(shape[1:-1])))

@@ -43,6 +43,7 @@ class Extension:
         self.draw_mask = functools.partial(native.draw_mask, index)
         self.drop = functools.partial(native.drop, index)
         self.check_generator = native.check_generator
+        self.module_key = native.module_key
         self.still_holds = native.still_holds
 
 
@@ -78,6 +79,12 @@ DTYPES = torch.float32, torch.bfloat16
 # With AMX, or with Arm's bfloat16 instructions, torch multiplies bfloat16 several times faster.
 _CAPABILITIES: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 TORCH_HAS_A_MATRIX_UNIT = any(map(_CAPABILITIES.get, ("amx_bf16", "bf16")))
+# MKL takes slower paths on AMD's processors, unless a preloaded library tells it otherwise.
+MKL_IS_SLOW = (
+    torch.backends.mkl.is_available()
+    and "AMD" in str(_CAPABILITIES.get("cpu_name"))
+    and not (os.name == "posix" and hasattr(ctypes.CDLL(None), "mkl_serv_intel_cpu_true"))
+)
 
 
 def takes(dtype: torch.dtype, device: torch.device) -> bool:
@@ -119,4 +126,5 @@ def plan(op: Op, signature: Signature, is_forced: bool) -> LayerPlan:
     assert isinstance(EXTENSION, Extension)
     found = LayerPlan(op, signature, EXTENSION)
     found.backend = "cpu"
+    found.spares_gradients = math.prod(signature.x_shape) * signature.weight_shape[-2] >= 1 << 23
     return found

@@ -60,6 +60,7 @@ class CpuChainPlan(ChainPlan):
         for position, width in self.product_widths.items():
             floats = self.rows * op.groups * (width if width < 16 else (width + 15) // 16 * 16)
             self._products.append(_Product(floats, _reach(op, position)))
+        self.spares_gradients = len(self._products) > 0
         self._keepings: dict[Needed, _Keeping] = {(): _Keeping((False,) * len(self._products), 0)}
         self._is_grouped = x.dim() == 2 and op.groups == 1 if in_blocks else x.dim() == 3
 

@@ -22,11 +22,13 @@ _VALUES_WORTH_A_NODE = 1 << 17
 def obstacle(x: Tensor) -> str | None:
     if not (x.is_cpu and x.is_floating_point()) or x.is_nested or x.layout is not torch.strided:
         return "linstack draws torch's masks only for dense floating-point tensors on a CPU"
+    if not x.numel() or x.element_size() < 2:
+        return "its input is empty, or of a dtype of eight bits"
     return cpu.absence() if mode_of(x) == "eager" else TRACED
 
 
 def dropout(x: Tensor, p: float, in_place: bool) -> Tensor:
-    """x has no `obstacle` and is not empty, and p is between 0 and 1."""
+    """x has no `obstacle`, and p is between 0 and 1."""
     mask, noise = masks.draw_mask(x, x.numel(), p), torch.empty_like(x)
     note("cpu", None if any_dispatch_mode() else masks.obstacle(cpu.EXTENSION))
     extension: Any = cpu.EXTENSION
@@ -47,7 +49,7 @@ def _in_memory(dense: Tensor) -> Tensor:
 
 
 def _lies_like_its_result(x: Tensor, noise: Tensor) -> bool:
-    """Torch may give a dimension of size 1 another stride, by which later layers choose a format."""
+    """Torch may change the stride of a dimension of size 1, which tells a convolution's format."""
     return x.stride() == noise.stride() and (1 not in x.shape[1:] or x.dim() < 4)
 
 

@@ -23,6 +23,7 @@ from .._torch.calls import (
     mode_of,
     surely,
 )
+from . import costs
 from .fitting import Fit, fit
 
 
@@ -54,27 +55,26 @@ def run_first(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors) -> tuple[i
     if is_eager and any_autocast_enabled() and _on_triton(x) and (dtype := autocast_dtype(x)):
         return _after_casting(layers, x, tensors, dtype)
     try:
-        count, call = _describe(mode, x, tensors, layers)
+        count, call = describe_first(mode, x, tensors, layers, torch.is_grad_enabled())
         if call is None:
             return count, None
         tensors = tensors[: len(call.op.steps)]
-        if is_eager and torch.is_grad_enabled():
-            x = _safe_to_keep(call.op, x, tensors)
-        return count, run(call, x, tensors)
+        return count, run_eagerly(call, x, tensors) if is_eager else run(call, x, tensors)
     except health.LaunchError as error:
         health.give_up(error, is_forced=forced.name == "triton")
         return len(layers), None
 
 
 @functools.partial(remembered, reads_strides=False)
-def _describe(
-    mode: Mode, x: Tensor, tensors: Tensors, layers: tuple[Steps, ...]
+def describe_first(
+    mode: Mode, x: Tensor, tensors: Tensors, layers: tuple[Steps, ...], has_gradients: bool
 ) -> tuple[int, Call | None]:
+    """A number of leading layers, and the call of their chain if they have one."""
     if mode == "compiled":
         has_rows = x.dim() > 0 and surely(x.numel() > 0)
         count, op, _ = fit(layers, x, tensors) if has_rows else Fit(len(layers), None)
         return count, None if op is None else Call(op, mode)
-    count, op, _ = _fit_here(layers, x, tensors)
+    count, op, _ = _fit_here(layers, x, tensors, has_gradients)
     if op is None:
         return count, None
     own = tensors[: len(op.steps)]
@@ -82,6 +82,10 @@ def _describe(
         return count, Call(op, mode, CpuChainPlan(op, x, own))
     plan = gpu.chain_plan(op, x, own, is_forced=forced.name == "triton")
     return count, None if plan is None else Call(op, mode, plan)
+
+
+def run_eagerly(call: Call, x: Tensor, tensors: Tensors) -> Tensor:
+    return run(call, _safe_to_keep(call.op, x, tensors) if torch.is_grad_enabled() else x, tensors)
 
 
 def _safe_to_keep(op: Op, x: Tensor, tensors: Tensors) -> Tensor:
@@ -116,7 +120,7 @@ def _after_casting(
     layers: tuple[Steps, ...], x: Tensor, tensors: Tensors, dtype: torch.dtype
 ) -> tuple[int, Tensor | None]:
     """Triton's chains have one dtype. Only a product's input may be rounded to that of autocast."""
-    count, chain, _ = _fit_here(layers, x, tensors)
+    count, chain, _ = _fit_here(layers, x, tensors, torch.is_grad_enabled())
     if chain is None or chain.result_dtype is None:
         return count, None
     if not any(step.kind in PRODUCTS for step in next(filter(None, layers))):
@@ -133,15 +137,20 @@ def _on_triton(x: Tensor) -> bool:
     return forced.name == "triton" or not x.is_cpu
 
 
-def _fit_here(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors) -> Fit:
+def _fit_here(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors, has_gradients: bool) -> Fit:
     if not (x.dim() and x.numel()):
         return Fit(1, None, "its input is empty or has no dimensions")
-    return fit(layers, x, tensors, _on_triton(x))
+    length, op, _ = found = fit(layers, x, tensors, _on_triton(x))
+    has_costs = forced.name == "auto" and x.is_cpu and x.dtype is torch.float32
+    if op is None or op.result_dtype or not has_costs:
+        return found
+    is_faster = costs.chain_pays(op.steps, x, tensors, has_gradients)
+    return found if is_faster else Fit(length, None, costs.TORCH_IS_AS_FAST)
 
 
 def why_not_first(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors) -> str:
     """Why `run_first` has given no result."""
     if mode_of(x, *tensors) == "plain":
         return TRACED
-    reason = _fit_here(layers, x, tensors).reason
+    reason = _fit_here(layers, x, tensors, torch.is_grad_enabled()).reason
     return reason or "the fused kernels were not measured to be faster for this run, or have failed"

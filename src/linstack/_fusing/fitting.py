@@ -12,9 +12,8 @@ from .._backends.selection import MATRIX_UNIT
 from .._op.context import forced
 from .._op.description import PRODUCTS, Layout, Members, Op, Step, Steps, Tensors
 from .._torch.calls import autocast_dtype, surely
+from .costs import LARGEST_PLAIN_WEIGHT
 
-# A larger `nn.Linear` spends nearly all its time in the product, where a BLAS can be the faster.
-_LARGEST_PLAIN_WEIGHT = 1 << 19
 _OTHER_SHAPE = "the shape of its input is not one that a fused run takes for it"
 _SCATTERED = "its input is not contiguous, and no product or norm is behind it in the run"
 
@@ -148,7 +147,7 @@ class _Run:
             if not (surely(inputs == self.width) and step.outputs(shape) > 0):
                 return _OTHER_SHAPE
             self.width, self.in_a_row, self.knows_strides = step.outputs(shape), 0, True
-            if has_members or shape[0] * shape[1] <= _LARGEST_PLAIN_WEIGHT:
+            if has_members or shape[0] * shape[1] <= LARGEST_PLAIN_WEIGHT:
                 return None
             return "its weight is so large that torch's own product can be the faster"
         self.in_a_row += 1

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.calls import bare_apply, is_lazy_zero, mode_of, without_autocast
+from .._torch.graph import really_needed
+from . import second_order
 from .description import Routing, Tensors
 
 # For x, and then for each tensor, whether its gradient is needed.
@@ -25,6 +27,9 @@ class Plan:
     keeps_result = False
     # Whether the passes call operators, for which torch's dispatcher unwraps any kind of tensor.
     calls_operators = False
+    # If this is set and x needs a gradient, the backward pass leaves out those that nobody wants.
+    # To find that out can take longer than a small layer does.
+    spares_gradients = False
 
     def forward(
         self, x: Tensor, tensors: Any, routing: Routing | None, needed: Needed
@@ -71,10 +76,14 @@ class _Planned(torch.autograd.Function):
             return torch.compiler.disable(_Planned.backward)(ctx, dy)
         plan, saved, needed = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[2:]
         x, tensors = saved[0], saved[1:-1]
+        if plan.spares_gradients and needed[0]:
+            needed = really_needed(ctx, needed)
         is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
         if is_readable and not torch.is_grad_enabled():
             # Autograd sums the gradient of an x that the groups share.
             return None, None, *plan.backward(x, tensors, ctx.routing, saved[-1], dy, needed)
+        if torch.is_grad_enabled():
+            second_order.record(ctx, needed[0])
         tensors = list(tensors)
         for at, original in ctx.originals:
             tensors[at] = _with_history_of(original, tensors[at])

@@ -39,6 +39,12 @@ class Code(NamedTuple):
                 return name
         return None
 
+    def places(self, subclass: type) -> list[tuple[object, str, object]]:
+        """Where each function must be found, by owner and name. An owner may be a dict."""
+        inherited = [(subclass, name, f) for _, name, f in self.methods if name != "forward"]
+        helpers = [(caller.__globals__, name, f) for caller, name, f in self.helpers]
+        return [*self.methods, *inherited, *helpers]
+
     def own_method_of(self, module: nn.Module) -> str | None:
         """The name of a helper method in whose place this one module has another."""
         for _, name, method in self.methods:

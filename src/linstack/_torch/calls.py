@@ -52,6 +52,13 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     return "eager"
 
 
+def is_unobserved(x: object) -> bool:
+    """Whether it is an ordinary tensor, whose sizes we may read with nothing taking note."""
+    if is_dynamo_compiling() or type(x) not in _ORDINARY_TYPES or is_jit_traced():
+        return False
+    return not (has_torch_function(_NO_TENSOR) and _any_mode_but_default_device())
+
+
 def _any_mode_but_default_device() -> bool:
     if not hasattr(torch.overrides, "_get_current_function_mode_stack"):
         return has_torch_function(_NO_TENSOR)

@@ -37,7 +37,7 @@ def any_global_hook() -> bool:
 def bare_weight(module: nn.Module, kind: type, allows_bias: bool = False) -> Tensor | None:
     """The module's weight, if calling it surely runs the `forward` of `kind` and no hook."""
     if (
-        type(module) is not kind
+        type(module) != kind  # noqa: E721  An accelerated class is equal to its base.
         or "forward" in module.__dict__
         or module._forward_hooks
         or module._forward_pre_hooks
@@ -73,12 +73,24 @@ def bare_state(module: nn.Module) -> dict[str, Any] | None:
     return state if not hooks or (len(hooks) == 1 and _MARKER_KEY in hooks) else None
 
 
-def has_only_pre_hook(module: nn.Module, hook: object) -> bool:
-    """Whether a call of the module would run just this and `forward`, and no tracer notes calls."""
-    if is_dynamo_compiling() or is_jit_traced() or any(_GLOBAL_HOOKS):
-        return False
-    before, after, before_backward, after_backward = _hooks_of(module)
-    return not (after or before_backward or after_backward) and [*before.values()] == [hook]
+def call_that_skips(may_skip: Callable[[nn.Module, object], bool]) -> Callable[..., Any]:
+    """A method in place of torch's call, which passes by a single hook before it if it may."""
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        hooks = module._forward_pre_hooks
+        if (
+            is_dynamo_compiling()
+            or is_jit_traced()
+            or any(_GLOBAL_HOOKS)
+            or module._forward_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or (hooks and not (len(hooks) == 1 and may_skip(module, *hooks.values())))
+        ):
+            return nn.Module._call_impl(module, *args, **kwargs)
+        return module.forward(*args, **kwargs)
+
+    return call
 
 
 def call_changers(module: nn.Module) -> list[object]:
@@ -148,8 +160,8 @@ class NeverBypassed(nn.Module):
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Torch's way of calling a module with hooks would add a fifth to a small call.
-        is_special = is_dynamo_compiling() or is_jit_traced() or any(_GLOBAL_HOOKS)
-        if is_special or _hooks_of(self) != _ONLY_THE_MARKER:
+        is_followed = is_dynamo_compiling() or is_jit_traced() or any(_GLOBAL_HOOKS)
+        if is_followed or _hooks_of(self) != _ONLY_THE_MARKER:
             return super()._call_impl(*args, **kwargs)
         return self.forward(*args, **kwargs)
 

@@ -1,0 +1,91 @@
+"""Where torch's own layers are as fast as the CPU kernel, which then steps aside.
+
+The figures are for float32, and were measured on two cores with MKL at its best. The rules read
+only sizes and modes, and never a clock, so a seeded run repeats.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from .._backends import cpu
+from .._op.description import PRODUCTS, StepKind, Steps, Tensors
+from .steps import READERS
+
+TORCH_IS_AS_FAST = "torch's own operators are as fast at this size"
+# A larger `nn.Linear` spends nearly all its time in the product, where a BLAS can be the faster.
+LARGEST_PLAIN_WEIGHT = 1 << 19
+
+
+def dropout_pays(values: int) -> bool:
+    """For one by itself."""
+    return values >= 2048
+
+
+def linear_pays(rows: int, weights: int) -> bool:
+    """By itself, the kernel wins only where reading a large weight takes much of the time."""
+    if cpu.MKL_IS_SLOW and 2 <= rows <= 128:
+        return weights > LARGEST_PLAIN_WEIGHT
+    return 0 < rows <= 4 and weights >= 1 << 21
+
+
+def least_values_to_read(classes: Sequence[type], is_all: bool, has_gradients: bool) -> float:
+    """Below so many values of input, even to read these neighbouring layers would cost too much.
+
+    It is 0 if fusing them spares enough calls of torch. That takes more where other modules run in
+    between, whose code pushes ours out of the cache.
+    """
+    if not all(cls in READERS or cls is nn.Identity for cls in classes):
+        return 0
+    if len(classes) == 1 and classes[0] is not nn.LayerNorm:
+        return math.inf
+    costly = sum(cls in (nn.Linear, nn.LayerNorm) for cls in classes)  # These count twice.
+    enough = 7 if has_gradients else 3 if is_all else 5
+    return 0 if costly and len(classes) + costly >= enough else 1 << 16
+
+
+class _Gain(NamedTuple):
+    """The nanoseconds that fusing saves. Narrow rows lose, since each takes a whole vector."""
+
+    per_call: float
+    per_row: float = 0
+    per_value: float = 0
+
+
+# Each pair is without and with gradients.
+_OF_A_RUN = _Gain(-4000), _Gain(-50_000)
+_OF_KEEPING_THE_INPUT = _Gain(0), _Gain(0, 0, -0.3)
+_CURVE = _Gain(2000, -4, 0.1), _Gain(7000, -9, 0.05)
+_GAINS: dict[StepKind, tuple[_Gain, _Gain]] = {
+    "product": (_Gain(5500, -4, 0.1), _Gain(20_000, -9, 0.1)),
+    "norm": (_Gain(6000, 12, 0.05), _Gain(15_000, 25)),
+    "masked dropout": (_Gain(7000, -3, 0.15), _Gain(14_000, -8, 0.2)),
+    "relu": (_Gain(1800, -2.5, 0.03), _Gain(6000, -6)),
+    "leaky relu": (_Gain(2000, -3, 0.05), _Gain(7000, -8)),
+    "elu": (_Gain(2000, -4, 0.8), _Gain(7000, -9, 1)),
+    "gelu": (_Gain(6000, -4), _Gain(14_000, -9, 0.05)),
+    "tanh gelu": _CURVE,
+    "silu": _CURVE,
+    "mish": (_Gain(2000, -4, 3), _Gain(7000, -9, 6)),
+    "tanh": (_Gain(1500, -4, 0.4), _Gain(6000, -9)),
+}
+
+
+def chain_pays(steps: Steps, x: Tensor, tensors: Tensors, has_gradients: bool) -> bool:
+    """A layer with members, or a seeded dropout, would need a kernel of ours by itself too."""
+    if any(step.members or step.kind == "seeded dropout" for step in steps):
+        return True
+    width = x.shape[-1]
+    gains: list[tuple[Sequence[_Gain], int]] = [(_OF_A_RUN, width)]
+    if steps[0].kind not in ("product", "norm"):
+        gains.append((_OF_KEEPING_THE_INPUT, width))
+    for step, tensor in zip(steps, tensors, strict=False):
+        if step.kind in PRODUCTS and tensor is not None:
+            width = step.outputs(tensor.shape)
+        if step.kind in _GAINS:  # A scale or a shift counts with its product or norm.
+            gains.append((_GAINS[step.kind], width))
+    rows = x.numel() // x.shape[-1]
+    chosen = ((pair[has_gradients], width) for pair, width in gains)
+    return sum(g.per_call + rows * (g.per_row + width * g.per_value) for g, width in chosen) > 0
