@@ -144,14 +144,23 @@ def _transformer(rng: random.Random) -> Draw:
 
 
 def _tabm(rng: random.Random) -> Draw:
+    from rtdl_num_embeddings import PiecewiseLinearEmbeddings, compute_bins
     from tabm import TabM
 
     arch_type = rng.choice(["tabm", "tabm-mini", "tabm-packed"])
     features, members, width = _size(rng, 1, 256), _size(rng, 2, 32), _size(rng, 16, 512)
     options = {"k": members, "d_block": width, "dropout": rng.choice([0.0, 0.1])}
+    if has_bins := rng.random() < 0.3:
+        bins = compute_bins(torch.randn(200, features), 48)
+        options["num_embeddings"] = PiecewiseLinearEmbeddings(
+            bins, 16, activation=False, version="B"
+        )
     model = TabM.make(n_num_features=features, d_out=1, arch_type=arch_type, **options)
-    rows = max(_rows(rng, [features, width, width, width]) // members, 1)
-    text = f"{arch_type} with {members} members of {width}, p={options['dropout']}"
+    rows = max(_rows(rng, [features * (64 if has_bins else 1), width, width, width]) // members, 1)
+    text = (
+        f"{arch_type} with {members} members of {width}, p={options['dropout']}"
+        + ", bins" * has_bins
+    )
     return Draw(model, torch.randn(rows, features), text)
 
 

@@ -45,7 +45,7 @@ def _candidate(model: nn.Module, drawn: Draw, mode: str) -> Candidate:
     return Candidate(loss, x, [], optimizer=optimizer)
 
 
-def _check(text: str, ours: nn.Module, plain: nn.Module, x: torch.Tensor) -> None:
+def check(text: str, ours: nn.Module, plain: nn.Module, x: torch.Tensor) -> None:
     """The same seeded run: the result, and the numbers that torch draws next."""
     found = []
     for model in (ours, plain, copy.deepcopy(plain).double()):
@@ -61,7 +61,7 @@ def ratios(drawn: Draw, seconds: float) -> tuple[str, dict[str, float]]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "linstack found nothing")
         models = {OURS: linstack.accelerate(copy.deepcopy(drawn.model)), "plain": drawn.model}
-    _check(drawn.text, *models.values(), drawn.x)
+    check(drawn.text, *models.values(), drawn.x)
     for mode, timed_as in _MODES.items():
         candidates = {name: _candidate(model, drawn, mode) for name, model in models.items()}
         for budget, turns in ((seconds, 5), (10 * seconds, 25)):

@@ -6,6 +6,7 @@
 #include "pages.h"
 #include "partials.h"
 #include "schedule.h"
+#include "signals.h"
 
 namespace linstack {
 namespace {
@@ -120,6 +121,7 @@ struct ByBlocks {
 // The whole batch as one block, with each job on all threads.
 struct ByLayers {
   const Pass& pass;
+  Signals& signals;
   Index buffer_floats;
   std::unique_ptr<float[]> buffers[kBuffers];
 
@@ -132,7 +134,10 @@ struct ByLayers {
     return start + (0 - reinterpret_cast<std::uintptr_t>(start)) % 64 / sizeof(float);
   }
 
-  void multiply(const Product& job) const { run(pass.kernels, job); }
+  void multiply(const Product& job) const {
+    if (signals.have_raised()) signals.pass_on();
+    run(pass.kernels, job);
+  }
 
   void sum_outer(OuterProduct job, int position) const {
     job.weight_grad = pass.call.steps[position].gradient;
@@ -157,12 +162,13 @@ struct ByLayers {
 template <class Go>
 void walk_all(const Pass& pass, const Load& load, bool by_blocks, Go go) {
   const ChainCall& call = pass.call;
+  Signals signals;
   if (!by_blocks) {
     if (static_cast<double>(call.rows) * call.groups * load.widest > kMostElements)
       throw std::bad_alloc();
     for (Index task = 0; task < pass.grid.tasks(); ++task)
       pass.clear_vector_sums(pass.grid.position(task));
-    ByLayers worker{pass, call.rows * call.groups * load.widest, {}};
+    ByLayers worker{pass, signals, call.rows * call.groups * load.widest, {}};
     return go(Walk(call, {{0, call.groups}, {0, call.rows}}, worker));
   }
   run_tasks(pass.grid.tasks(), pass.grid.threads, [&](Index task, void* scratch) {
@@ -174,6 +180,7 @@ void walk_all(const Pass& pass, const Load& load, bool by_blocks, Go go) {
     const Index group_parts = ceil_div(groups.size(), load.block_groups(rows.size()));
     for (Index group_part = 0; group_part < group_parts; ++group_part) {
       for (Index row_part = 0; row_part < row_parts; ++row_part) {
+        if (signals.have_raised()) return;
         const Range some_groups = piece(groups.size(), group_part, group_parts);
         const Range some_rows = piece(rows.size(), row_part, row_parts, limit % 4 ? 1 : 4);
         worker.block = {{groups.begin + some_groups.begin, groups.begin + some_groups.end},
@@ -182,6 +189,7 @@ void walk_all(const Pass& pass, const Load& load, bool by_blocks, Go go) {
       }
     }
   });
+  signals.pass_on();
 }
 
 Rows writable(const ChainCall& call, const Tensor& tensor, Index width) {

@@ -90,7 +90,8 @@ class ChainCall {
         step.gradient =
             step.shared ? gradient.dense({height, width}) : gradient.dense({groups, height, width});
       } else {
-        if (!step.vectors) gradient.fail("be None for a step without a parameter");
+        if (step.kind != Kind::kScale && step.kind != Kind::kShift)
+          gradient.fail("be None for a step without a parameter");
         step.gradient =
             step.shared ? gradient.dense({step.outputs}) : gradient.dense({groups, step.outputs});
       }
@@ -111,6 +112,10 @@ class ChainCall {
       read_weights(step, Tensor("a weight", tensor));
     } else if (step.kind == Kind::kScale || step.kind == Kind::kShift) {
       read_vectors(step, Tensor("a scale or a shift", tensor));
+    } else if (step.kind == Kind::kRamp) {
+      const Tensor ramps("a ramp's tensor", tensor);
+      ramps.expect_shape({groups, 4, width});
+      step.vectors = ramps.dense_floats({groups, 4, width});
     } else if (step.kind == Kind::kMaskedDropout || step.kind == Kind::kSeededDropout) {
       read_dropout(step, tensor, item(code, 2) == Py_True);
     }

@@ -63,7 +63,8 @@ struct Load {
   Index block_groups(Index rows) const {
     if (is_interleaved) return kMostElements;
     // Groups with their own weights gain nothing from sharing a block, unless it is tiny.
-    const Index limit = own_weights > 0 ? std::min<Index>(block_rows(), 48) : block_rows();
+    const Index limit =
+        own_weights > shared_weights ? std::min<Index>(block_rows(), 48) : block_rows();
     return std::max<Index>(limit / rows, 1);
   }
 };

@@ -1,6 +1,7 @@
 // The Python module. `forward` and `backward` are those of `Kernel`, which is documented in
 // src/linstack/_backends/layer_plan.py, and `chain_forward` and `chain_backward` are documented in
-// cpu_chain.py beside it, and `draw_mask` and `drop` in masks.py. Each takes the index of an instruction set in front.
+// cpu_chain.py beside it, and `draw_mask` and `drop` in masks.py. Each takes the index of an
+// instruction set in front.
 #include <Python.h>
 
 #include "chain.h"

@@ -22,6 +22,7 @@ enum class Kind {
   kSilu,
   kMish,
   kTanh,
+  kRamp,
   kCount
 };
 
@@ -44,7 +45,7 @@ struct Step {
   Index inputs, outputs;
   bool shared;  // All groups have the same parameter.
   Weights weights;
-  const float* vectors;  // Those of a scale or a shift. They are contiguous.
+  const float* vectors;      // Those of a scale, a shift or a ramp. They are contiguous.
   const std::uint8_t* mask;  // A masked dropout has these bits, and a seeded one a key.
   std::uint64_t key;
   Index row_spacing, group_spacing;  // Both kinds number the rows by these.

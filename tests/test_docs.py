@@ -146,3 +146,10 @@ def test_the_benchmark_reports_each_table(tmp_path, tables, shape):
     )
     assert re.findall(r"### (.*)", report.read_text()) == tables
     assert report.with_suffix(".png").exists()
+
+
+@pytest.mark.slow
+def test_the_benchmark_reports_the_worst_of_random_models(tmp_path):
+    report = tmp_path / "report.md"
+    run_python("-m", "benchmarks", "random", 0, 10, 15, "--seconds=0.001", "--output", report)
+    assert sorted(re.findall(r"\| (\d+): ", report.read_text())) == sorted(["0", "10", "15"] * 2)

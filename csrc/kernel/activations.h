@@ -87,3 +87,21 @@ __attribute__((noinline)) void activate(Area area, Strip y, Strip slopes, Strip 
     });
   }
 }
+
+// `ramps` has a row each of slopes, offsets, floors and ceilings. As with torch's clamp, the slope
+// holds at a bound itself, and is zero where the value is NaN.
+template <bool kWithSlopes>
+__attribute__((noinline)) void ramp(Area area, Strip y, Strip slopes, Strip x, const float* ramps) {
+  for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
+    const auto row_of = [&](int row)
+                            LINSTACK_ALWAYS { return part.get(ramps + row * area.width + at); };
+    const Vector slope = row_of(0), offset = row_of(1), floor = row_of(2), ceiling = row_of(3);
+    for (Index row = 0; row < area.rows; ++row) {
+      const Vector line = part.get(x[row] + at) * slope + offset;
+      const Vector raised = line < floor ? floor : line;
+      part.put(y[row] + at, raised > ceiling ? ceiling : raised);
+      if constexpr (kWithSlopes)
+        store(slopes[row] + at, (line >= floor) & (line <= ceiling) ? slope : Vector{});
+    }
+  });
+}

@@ -25,7 +25,8 @@
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,           kLanes,        kTileColumns,
-          kBlockColumns,  product_task,  outer_product_task,
-          reduction_task, row_steps_task, draw_mask_task, drop_task};
+  return {name,           kLanes,         kTileColumns,
+          kBlockColumns,  product_task,   outer_product_task,
+          reduction_task, row_steps_task, draw_mask_task,
+          drop_task};
 }

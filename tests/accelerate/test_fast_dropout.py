@@ -259,3 +259,8 @@ def test_compiled_each_call_has_new_masks_and_backward_uses_them(fast_dropout, b
         assert abs(_score(_standardised(y != 0, 0.75))) < _BOUND
     assert not any(torch.equal(*pair) for pair in itertools.combinations(ys, 2))
     assert_close(torch.autograd.grad(ys[1].sum(), x)[0], ys[1])
+
+
+def test_narrow_rows_get_torchs_masks():
+    plain, x = nn.Sequential(nn.Linear(5, 3), nn.Dropout()), torch.ones(99, 5, requires_grad=True)
+    assert_close(_step(accelerate(copy.deepcopy(plain), fast_dropout=True), x), _step(plain, x))

@@ -316,3 +316,16 @@ def test_the_extension_raises_on_a_bad_call(cpu_backend, changes):
     assert (valid["dx"] == 5).all()
     with pytest.raises((RuntimeError, TypeError, IndexError, SystemError)):
         cpu.EXTENSION.chain_backward(*_arguments(**changes).values())
+
+
+@pytest.mark.parametrize(("member_dim", "shape"), [(0, (96,)), (0, (8, 9)), (-2, (24, 4))])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_rank_one_layer_on_few_rows_trains_as_a_chain(cpu_tile, member_dim, shape, has_bias):
+    layer = linstack.BatchLinear(300, 260, 4, has_bias, member_dim=member_dim)
+    x, found = torch.randn(*shape, 300, requires_grad=True), []
+    for each, name in ((layer, "cpu"), (copy.deepcopy(layer).double(), "reference")):
+        with linstack.use_backend(name):
+            y = each(x.to(each.r_group.dtype))
+        found.append((y, *torch.autograd.grad(y.sin().sum(), [x, *each.parameters()])))
+    assert chains_behind(found[0][0])
+    assert_close(*found, atol=1e-3, rtol=1e-3, check_dtype=False)

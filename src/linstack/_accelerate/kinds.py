@@ -8,7 +8,7 @@ from torch import nn
 from .._fusing.steps import READERS, ModuleReader, weight_and_bias
 from .._op.description import Members, Step
 from .._other_packages.table import ClassKind
-from . import containers, drvi, experts, layers, readers
+from . import containers, drvi, embeddings, experts, layers, readers
 
 
 class Way(NamedTuple):
@@ -48,6 +48,7 @@ WAYS: Mapping[ClassKind, Way] = {
     "blocks": _container(containers.blocks),
     "affine and blocks": _container(containers.affine_and_blocks),
     "blocks and output": _container(containers.blocks_and_output),
+    "piecewise-linear embeddings": _container(embeddings.piecewise_linear),
     "scvi-tools' layers": _container(drvi.scvi_layers),
     "scvi-tools' decoder": _container(drvi.scvi_decoder),
     "drvi-py's layers": _container(drvi.package_layers),

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._op.description import PRODUCTS, Op, Routing, StepKind, Tensors
+from .._op.description import PRODUCTS, Members, Op, Routing, StepKind, Tensors
 from .._op.plan import Needed
 from . import cpu
 from .chain_plan import ChainPlan
@@ -61,6 +61,7 @@ class CpuChainPlan(ChainPlan):
             floats = self.rows * op.groups * (width if width < 16 else (width + 15) // 16 * 16)
             self._products.append(_Product(floats, _reach(op, position)))
         self.spares_gradients = len(self._products) > 0
+        self._dense = [at for at, s in enumerate(op.steps) if s.kind in ("masked dropout", "ramp")]
         self._keepings: dict[Needed, _Keeping] = {(): _Keeping((False,) * len(self._products), 0)}
         self._is_grouped = x.dim() == 2 and op.groups == 1 if in_blocks else x.dim() == 3
 
@@ -95,13 +96,35 @@ class CpuChainPlan(ChainPlan):
         dx, grouped = gradients[0], self.op.grouped
         if not self._is_grouped:
             x, dy, dx = grouped(x), grouped(dy), None if dx is None else grouped(dx)
-        for at in self.dropouts:  # A saved-tensor hook may have changed the strides of a mask.
+        for at in self._dense:  # A saved-tensor hook may have changed their strides.
             if not tensors[at].is_contiguous():
                 tensors = *tensors[:at], tensors[at].contiguous(), *tensors[at + 1 :]
         call = self._codes, x, tensors, self._keeping(needed).flags, kept.contiguous()
         extension: Any = cpu.EXTENSION
         extension.chain_backward(*call, dy, dx, tuple(gradients[1:]))
         return gradients
+
+
+def chain_for_training(op: Op, x: Tensor, tensors: Any) -> CpuChainPlan | None:
+    """For a rank-1 layer with few rows for each member.
+
+    A layer gets the gradients of r and s from a pass over the weight for each member, and a chain
+    from the product's result, which it keeps.
+    """
+    r, weight, _, bias = tensors
+    if r is None or x.dtype is not torch.float32 or op.result_dtype or weight.numel() < 1 << 16:
+        return None
+    if op.layout == "stacked":
+        rows = len(x) if x.shape[1] == op.groups else 0
+    else:
+        rows = (
+            op.block_rows if op.layout == "blocked" and len(x) == op.groups * op.block_rows else 0
+        )
+    if not (rows <= 32 and rows * op.groups >= 64 and max(weight.shape) <= WIDEST_ROW):
+        return None
+    members, count = Members(op.layout), 3 if bias is None else 4
+    steps = [s if s.kind == "product" else s._replace(members=members) for s in op.steps[:count]]
+    return CpuChainPlan(op._replace(steps=tuple(steps), is_chain=True), x, tensors[:count])
 
 
 def _reach(op: Op, product: int) -> int:

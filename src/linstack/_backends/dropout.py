@@ -13,6 +13,7 @@ from .._op.plan import Needed, Plan, run_with_autograd
 from .._torch.calls import mode_of
 from .._torch.dispatch import any_dispatch_mode
 from . import cpu, masks
+from .kernel_plan import blank
 from .selection import TRACED
 
 # From this size on, the time that one bit for each value saves repays a node of ours in the graph.
@@ -36,7 +37,7 @@ def dropout(x: Tensor, p: float, in_place: bool) -> Tensor:
         kept = x.new_ones(x.numel(), dtype=torch.float32)
         extension.drop(kept, 0.0, mask, kept)
         _in_memory(noise).copy_(kept).div_(1 - p)
-    elif in_place or x.numel() < _VALUES_WORTH_A_NODE or not _lies_like_its_result(x, noise):
+    elif in_place or x.numel() < _VALUES_WORTH_A_NODE or not _knows_the_layout(x, noise):
         factors = _in_memory(noise).fill_(1)
         extension.drop(factors, p, mask, factors)
     else:
@@ -48,19 +49,21 @@ def _in_memory(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
-def _lies_like_its_result(x: Tensor, noise: Tensor) -> bool:
-    """Torch may change the stride of a dimension of size 1, which tells a convolution's format."""
-    return x.stride() == noise.stride() and (1 not in x.shape[1:] or x.dim() < 4)
+def _knows_the_layout(x: Tensor, noise: Tensor) -> bool:
+    """Whether we know the strides that torch would give. Dimensions of size 1 leave it a choice."""
+    return x.is_contiguous() or (x.stride() == noise.stride() and 1 not in x.shape)
 
 
 class _MaskPlan(Plan):
     def __init__(self, x: Tensor, p: float) -> None:
         self.shapes = x.shape, None
-        self._shape, self._strides, self._p = x.shape, x.stride(), p
+        self._shape, self._p = x.shape, p
+        self._strides = blank(x.shape, x.dtype).strides if x.is_contiguous() else x.stride()
 
     def _dropped(self, x: Tensor, mask: Tensor) -> Tensor:
         y = x.new_empty_strided(self._shape, self._strides)
-        x = x if x.stride() == self._strides else y.copy_(x)
+        if not (x.stride() == self._strides or (x.is_contiguous() and y.is_contiguous())):
+            x = y.copy_(x)
         extension: Any = cpu.EXTENSION
         extension.drop(_in_memory(x), self._p, mask.contiguous(), _in_memory(y))
         return y

@@ -13,6 +13,7 @@ from .._torch.calls import Mode, is_traced, unviewed
 from .._torch.names import NO_KERNELS
 from . import compiled, reductions
 from .aten.product import product
+from .cpu_chain import chain_for_training
 from .kernel_plan import KernelPlan
 from .operands import Operands, signature_of
 from .selection import TRACED, plan_for, say_why_not, why_not_faster
@@ -25,6 +26,7 @@ class Call:
     op: Op
     mode: Mode
     plan: KernelPlan | None = None
+    as_a_chain: KernelPlan | None = None  # For a layer that trains faster so.
 
 
 def run(call: Call, x: Tensor, tensors: Tensors, routing: Routing | None = None) -> Tensor:
@@ -34,16 +36,20 @@ def run(call: Call, x: Tensor, tensors: Tensors, routing: Routing | None = None)
         if call.mode != "eager" or forced.name == "reference":
             return unviewed(_without_a_plan(op, call.mode, x, tensors, routing))
         plan = call.plan = plan_for(forced.name, op, signature_of(x, tensors))
+        if plan.backend == "cpu":
+            call.as_a_chain = chain_for_training(op, x, tensors)
     if journal.notes is not None:
         note(plan.backend, why_not_faster(plan))
     if plan.dropouts:
         tensors = plan.with_noise(x, tensors)
     if plan.in_torch is not None:
         y = unviewed(plan.in_torch(plan.op, Operands.of(x, tensors, routing)))
-    elif torch.is_grad_enabled():
+    elif not torch.is_grad_enabled():
+        y = plan.forward(x, tensors, routing, ())[0]
+    elif call.as_a_chain is None:
         y = run_with_autograd(plan, routing, x, *tensors)
     else:
-        y = plan.forward(x, tensors, routing, ())[0]
+        y = run_with_autograd(call.as_a_chain, None, x, *tensors[: len(call.as_a_chain.op.steps)])
     return y if op.reduce == plan.op.reduce else reductions.finished(op, plan.op, y)
 
 

@@ -109,6 +109,8 @@ def dropout_factors(x: Tensor, p: float) -> Tensor | None:
         return None
     if not (surely(x.numel() > 0) and surely(x.shape[-1] <= WIDEST_ROW)):
         return None
+    if not costs.seed_pays(x, x.shape[-1]):
+        return None
     ones = x.new_ones(x.shape)
     factors = run_first(((Step("seeded dropout", p),),), ones, (None,))[1]
     if factors is None:  # A mode of torch's traces the call.

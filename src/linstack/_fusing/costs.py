@@ -11,7 +11,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .._backends import cpu
+from .._op.context import forced
 from .._op.description import PRODUCTS, StepKind, Steps, Tensors
+from .._torch.calls import surely
 from .steps import READERS
 
 TORCH_IS_AS_FAST = "torch's own operators are as fast at this size"
@@ -22,6 +24,11 @@ LARGEST_PLAIN_WEIGHT = 1 << 19
 def dropout_pays(values: int) -> bool:
     """For one by itself."""
     return values >= 2048
+
+
+def seed_pays(x: Tensor, width: int) -> bool:
+    """A seeded dropout makes a key for each row. On narrow rows, torch's masks are faster."""
+    return forced.name != "auto" or not x.is_cpu or surely(width >= 4)
 
 
 def linear_pays(rows: int, weights: int) -> bool:

@@ -12,7 +12,7 @@ from .._backends.selection import MATRIX_UNIT
 from .._op.context import forced
 from .._op.description import PRODUCTS, Layout, Members, Op, Step, Steps, Tensors
 from .._torch.calls import autocast_dtype, surely
-from .costs import LARGEST_PLAIN_WEIGHT
+from .costs import LARGEST_PLAIN_WEIGHT, seed_pays
 
 _OTHER_SHAPE = "the shape of its input is not one that a fused run takes for it"
 _SCATTERED = "its input is not contiguous, and no product or norm is behind it in the run"
@@ -152,12 +152,15 @@ class _Run:
             return "its weight is so large that torch's own product can be the faster"
         self.in_a_row += 1
         self.knows_strides = self.knows_strides or step.kind == "norm"
+        shape = shape[1:] if step.kind == "ramp" else shape
         if tensor is not None and not (len(shape) == 1 and surely(shape[0] == self.width)):
             return _OTHER_SHAPE
         if step.width is not None and not surely(step.width == self.width):
             return _OTHER_SHAPE
         if step.kind == "masked dropout" and not self.knows_strides:
             return _SCATTERED
+        if step.kind == "seeded dropout" and not seed_pays(self.x, self.width):
+            return "its rows are so narrow that torch's own masks are the faster"
         if self.in_a_row <= MOST_STEPS_IN_A_ROW and surely(self.width <= WIDEST_ROW):
             return None
         return f"a fused run takes rows of at most {WIDEST_ROW} values"

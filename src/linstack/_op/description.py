@@ -32,6 +32,9 @@ StepKind: TypeAlias = Literal[
     "silu",
     "mish",
     "tanh",
+    # The tensor is (4, C): a slope, an offset, a floor and a ceiling for each column. It gets no
+    # gradient. Only the CPU kernel has this step.
+    "ramp",
 ]
 PRODUCTS = "product", "transposed product"
 DROPOUTS = "masked dropout", "seeded dropout"

@@ -25,6 +25,11 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return (x.transpose(0, 1) @ weight.transpose(1, 2)).transpose(0, 1)
 
 
+def _ramp(x: Tensor, slope: Tensor, offset: Tensor, floor: Tensor, ceiling: Tensor) -> Tensor:
+    line = torch.addcmul(offset, slope, x)
+    return torch.where(line < floor, floor, torch.where(line > ceiling, ceiling, line))
+
+
 # Each takes x, the step's tensor and the step's number.
 _EQUATIONS: dict[StepKind, Callable[[Tensor, Any, float], Tensor]] = {
     "product": lambda x, weight, _: _product(x, weight),
@@ -41,6 +46,7 @@ _EQUATIONS: dict[StepKind, Callable[[Tensor, Any, float], Tensor]] = {
     "silu": lambda x, _, __: F.silu(x),
     "mish": lambda x, _, __: F.mish(x),
     "tanh": lambda x, _, __: x.tanh(),
+    "ramp": lambda x, ramps, _: _ramp(x, *ramps.unbind(-2)),
 }
 
 

@@ -23,6 +23,7 @@ ClassKind: TypeAlias = Literal[
     "blocks",
     "affine and blocks",
     "blocks and output",
+    "piecewise-linear embeddings",
     "scvi-tools' layers",
     "scvi-tools' decoder",
     "drvi-py's layers",
@@ -41,7 +42,7 @@ class MemberTensors(NamedTuple):
 
 class KnownClass(NamedTuple):
     name: str
-    kind: ClassKind | None  # Without a kind, only the functions for members know the class.
+    kind: ClassKind | None  # Without a kind, `accelerate` leaves the class as it is.
     fingerprints: str = ""  # There is one for each version, with spaces between them.
     layout: MemberTensors | None = None
     # In these packages a class of this name has the layout, whatever its code.
@@ -64,6 +65,10 @@ _SCVI, _TABM, _UNCERTAINTY = ("scvi", "stacked_linear"), ("tabm",), ("torch_unce
 
 SEQUENTIAL = _helper("Sequential", "sequential", "")
 EXPERTS = KnownClass("Experts", "experts")  # `experts.py` knows these by their interface.
+PIECEWISE_ENCODING = KnownClass(
+    "_PiecewiseLinearEncodingImpl", None, "dfbb6bf6-778061a1", is_a_helper=True
+)
+LINEAR_EMBEDDINGS = KnownClass("LinearEmbeddings", None, "89bbfc3c-e06ec293", is_a_helper=True)
 KNOWN_CLASSES = (
     # scvi-tools 1.5.0 to 1.5.3, and stacked-linear 0.2.0
     KnownClass("StackedLinearLayer", "stacks", "8c9b59bd-00277bb7", _STACKS, _SCVI),
@@ -102,4 +107,7 @@ KNOWN_CLASSES = (
     # The embeddings of numerical features in TabM and in TabR. Their stacks are not members.
     _helper("_NLinear", "transposed stacks", "a96a9ea0-9b3ecea3"),
     _helper("_NLinear", "transposed stacks by broadcasting", "73208e94-31a193cf"),
+    _helper("PiecewiseLinearEmbeddings", "piecewise-linear embeddings", "7b0a6901-79036895"),
+    PIECEWISE_ENCODING,
+    LINEAR_EMBEDDINGS,
 )
