@@ -30,6 +30,9 @@ void draw_mask(const Kernels& kernels, TorchGenerator& generator, double p, Inde
     if (part + 1 == parts) last = state;
   });
   generator.set_state(last);
+  // The same draw then gives the same bytes.
+  bits[values / 8] &= (1 << values % 8) - 1;
+  std::fill(bits + values / 8 + 1, bits + ceil_div(values, 8) + kMaskPadding, 0);
 }
 
 void drop(const Kernels& kernels, const Tensor& x, double p, const std::uint8_t* bits,

@@ -1,4 +1,4 @@
-// Sums up some modules and their input as bytes, under which Python remembers how to run them.
+// Sums up some modules as bytes, under which Python remembers how to run them.
 // src/linstack/_accelerate/repeats.py documents it. Python would take longer to look at a small
 // model than torch takes to run it.
 #pragma once
@@ -34,20 +34,18 @@ class ModuleKey {
     return false;
   }
 
-  void add_input(PyObject* x) {
+  // The key of the modules, that of x, a tuple with the modules' tensors and then None, and the
+  // number of modules.
+  PyObject* result(PyObject* x, Py_ssize_t modules) {
+    const Owned key = take_bytes();
     const dlpack::Tensor view = add_shape(x);
     words_.insert(words_.end(), view.strides, view.strides + view.rank);
-  }
-
-  // The bytes, a tuple with the modules' tensors and then None, and the number of modules.
-  PyObject* result(Py_ssize_t modules) {
-    const Owned key = owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_.data()),
-                                                      words_.size() * sizeof(Index)));
+    const Owned input_key = take_bytes();
     tensors_.push_back(held(Py_None));
     const Owned tensors = owned(PyTuple_New(tensors_.size()));
     for (std::size_t at = 0; at < tensors_.size(); ++at)
       PyTuple_SetItem(tensors.get(), at, tensors_[at].release());
-    return PyTuple_Pack(3, key.get(), tensors.get(), owned(PyLong_FromSsize_t(modules)).get());
+    return PyTuple_Pack(4, key.get(), input_key.get(), tensors.get(), owned(PyLong_FromSsize_t(modules)).get());
   }
 
  private:
@@ -57,6 +55,13 @@ class ModuleKey {
   static Owned held(PyObject* object) {
     Py_IncRef(object);
     return Owned(object);
+  }
+
+  Owned take_bytes() {
+    Owned bytes = owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_.data()),
+                                                  words_.size() * sizeof(Index)));
+    words_.clear();
+    return bytes;
   }
 
   // Whether each (owner, name, object) still holds. An owner may be a dict of globals.
@@ -121,8 +126,8 @@ class ModuleKey {
     }
   }
 
-  // Two places with one tensor differ from two with equal ones.
   void add_tensor(PyObject* tensor) {
+    // Two places with one tensor differ from two with equal ones.
     const auto is_same = [&](const Owned& other) { return other.get() == tensor; };
     add(kTensor, std::find_if(tensors_.begin(), tensors_.end(), is_same) - tensors_.begin());
     tensors_.push_back(held(tensor));
@@ -163,8 +168,7 @@ inline PyObject* module_key(PyObject* const* args) {
     while (count < std::min(PyList_Size(args[2]), kLongestRun) &&
            key.add_module(PyList_GetItem(args[2], count)))
       ++count;
-    if (count) key.add_input(args[3]);
-    return key.result(count);
+    return key.result(args[3], count);
   } catch (const ModuleKey::Unfit&) {
     return none();
   }

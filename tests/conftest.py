@@ -94,8 +94,8 @@ def _fused_at_any_size(request, monkeypatch):
             yield
         return
     monkeypatch.setattr(costs, "least_values_to_read", lambda *_: 0)
-    monkeypatch.setattr(costs, "chain_pays", lambda *_: True)
-    monkeypatch.setattr(costs, "dropout_pays", lambda *_: True)
+    for name in ("chain_pays", "dropout_pays", "embedding_pays"):
+        monkeypatch.setattr(costs, name, lambda *_: True)
     yield
 
 

@@ -32,13 +32,13 @@ def trained(model: nn.Module, loss: Loss, x: Tensor, in_eval: bool = True) -> Ca
 
 
 def ours(build: Callable[[], nn.Module], loss: Loss, x: Tensor) -> dict[str, Any]:
-    """The builders of linstack's candidates. Only a model with dropout has two."""
+    """The builders of linstack's candidates. On a GPU a dropout is fused only with the option."""
 
     def accelerated(fast_dropout: bool) -> Candidate:
         return trained(linstack.accelerate(build(), fast_dropout=fast_dropout), loss, x)
 
-    builders = {OURS: functools.partial(accelerated, False)}
-    if any(isinstance(module, nn.Dropout) for module in build().modules()):
+    builders = {OURS: functools.partial(accelerated, not x.is_cpu)}
+    if x.is_cpu and any(isinstance(module, nn.Dropout) for module in build().modules()):
         builders[FAST_DROPOUT] = functools.partial(accelerated, True)
     return builders
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from linstack import accelerate
-from tests.support import chains_behind
+from tests.support import chains_behind, ran_on_a_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .*feature has just two bin edges")
 BINS = {"alike": [9, 9, 9], "unlike": [48, 2, 1, 17], "single": [1, 1], "two": [2]}
@@ -86,3 +86,12 @@ def test_other_inputs_get_the_originals_result_or_error(x):
         except ValueError as error:
             found.append(torch.tensor(hash(str(error))))
     assert_close(*found)
+
+
+@pytest.mark.by_cost
+@pytest.mark.parametrize(("rows", "is_fused"), [(8, False), (20_000, True)])
+def test_few_rows_are_left_to_the_original(rows, is_fused):
+    plain, x = _embeddings(), torch.randn(rows, 2)
+    y = accelerate(copy.deepcopy(plain))(x)
+    assert ran_on_a_kernel(y) == is_fused
+    assert_close(y, plain(x))

@@ -177,3 +177,21 @@ def test_a_signal_ends_a_long_run():
         signal.signal(signal.SIGALRM, previous)
     assert_close(results[0][:1], expected)
     assert not results[0][-1].any()
+
+
+@pytest.mark.by_cost
+@pytest.mark.parametrize("leading", [(), (3,)])
+def test_another_number_of_rows_is_not_read_again(leading):
+    plain = nn.Sequential(*_mlp(5, 20, 20, 20, 2, after=nn.Dropout))
+    model, fused = accelerate(copy.deepcopy(plain)), []
+    model(torch.ones(*leading, 1, 5))
+    for rows in (2, 37, 50_000, 3):
+        x, found = torch.randn(*leading, rows, 5, requires_grad=True), []
+        for each in (model, plain):
+            torch.manual_seed(0)
+            with mock.patch.object(readers, "read", side_effect=AssertionError):
+                y = each(x)
+            found.append((y, *torch.autograd.grad(y.mean(), [x, *each.parameters()])))
+        assert_close(*found, atol=1e-4, rtol=1e-4)
+        fused.append(bool(chains_behind(found[0][0])))
+    assert fused == [True, True, False, True]

@@ -141,10 +141,11 @@ def test_opcheck():
         torch.library.opcheck(operator, tuple(map(_leaf, args)))
     for operator, args in recorder.calls:
         torch.library.opcheck(operator, tuple(args))
-    checked = {operator.name() for operator, _ in entries + recorder.calls}
+    torch.library.opcheck(draw := torch.ops.linstack.draw_mask.default, (torch.empty(0), 99, 0.5))
+    checked = {draw.name(), *(operator.name() for operator, _ in entries + recorder.calls)}
     # `refuse` always raises, so it has no result to check.
     assert checked == {f"linstack::{name}" for name in torch.ops.linstack if name != "refuse"}
-    assert len(checked) == 4
+    assert len(checked) == 5
 
 
 def _leaf(value):

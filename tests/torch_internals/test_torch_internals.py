@@ -146,7 +146,8 @@ with warnings.catch_warnings(record=True) as said:
             for pair in zip(found, form.results(form, inputs), strict=True):
                 assert torch.allclose(*pair, atol=1e-4, rtol=1e-4)
     nn, x = torch.nn, torch.randn(3, 4)
-    models = [nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)) for _ in range(2)]
+    block = lambda: (nn.Linear(4, 4), nn.Tanh())
+    models = [nn.Sequential(*block(), *block(), *block()) for _ in range(2)]
     models *= 20
     expected = torch.stack([model(x) for model in models])
     ys = linstack.Ensemble(models)(x), linstack.accelerate(models[0])(x)
@@ -162,6 +163,7 @@ _WITH_A_STAND_IN = [
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._get_tracing_state",
     "_C._is_any_autocast_enabled",
+    "_C._will_engine_execute_node",
     "cpu.get_capabilities",
 ]
 

@@ -4,6 +4,7 @@ The original spreads each value over its feature's bins, clamps and joins those 
 that size, and multiplies. As one chain, the bins exist only for a few rows at a time.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -13,14 +14,15 @@ from torch.compiler import is_dynamo_compiling
 
 from .._backends.run import run
 from .._backends.selection import is_sure_of_the_cpu_kernel
-from .._fusing import chains
+from .._fusing import chains, costs
 from .._op import second_order
+from .._op.context import note
 from .._op.description import Members, Step
-from .._other_packages.matching import match_of
+from .._other_packages.matching import UNACCELERATED, match_of
 from .._other_packages.table import LINEAR_EMBEDDINGS, PIECEWISE_ENCODING, KnownClass
 from .._torch.calls import any_autocast_enabled, mode_of
 from .._torch.hooks import bare_state
-from .._torch.modules import attributes
+from .._torch.modules import attributes, stand_in
 from .readers import read
 
 _OTHER_PARTS = "one of its parts has a hook, or is not as linstack knows it"
@@ -28,16 +30,23 @@ _OTHER_INPUT = "linstack runs it only on a contiguous float32 matrix on a CPU, w
 _RAMP, _PRODUCT, _BIAS = (
     Step(kind, members=Members("stacked")) for kind in ("ramp", "transposed product", "shift")
 )
+_OF_THE_PRODUCT = [_PRODUCT.kind], [_PRODUCT.kind, _BIAS.kind]
 
 
 def piecewise_linear(module: Any, x: Tensor) -> Tensor | str:
+    if is_dynamo_compiling():
+        return "the compiler fuses it"
     encoding, linear, direct = attributes(module, "impl", "linear", "linear0")
-    if reason := _obstacle(module, x, encoding, direct):
-        return reason
     reading = read(linear)
-    if reading is None or reading[0][0].kind != _PRODUCT.kind:
+    if reading is None or [step.kind for step in reading[0]] not in _OF_THE_PRODUCT:
         return _OTHER_PARTS
     tensors: tuple[Any, ...] = reading[1]
+    if not costs.embedding_pays(x, tensors[0]):
+        note(None, costs.TORCH_IS_AS_FAST)
+        original = functools.partial(getattr(linear, UNACCELERATED).forward, linear)
+        return stand_in(module, getattr(module, UNACCELERATED), {"linear": original}).forward(x)
+    if reason := _obstacle(module, x, encoding, direct):
+        return reason
     joins = direct is not None and module.activation is None and _can_join(direct, *tensors)
     if joins:
         tensors = torch.cat([tensors[0], direct.weight[:, None]], 1), direct.bias
@@ -51,8 +60,6 @@ def piecewise_linear(module: Any, x: Tensor) -> Tensor | str:
 
 
 def _obstacle(module: nn.Module, x: Tensor, encoding: Any, direct: Any) -> str | None:
-    if is_dynamo_compiling():
-        return "the compiler fuses it"
     if not _is_known_as(encoding, PIECEWISE_ENCODING):
         return _OTHER_PARTS
     if x.dtype is not torch.float32 or any_autocast_enabled() or x.dim() != 2:

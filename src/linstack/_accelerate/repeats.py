@@ -1,27 +1,29 @@
 """Lets a repeated call on a CPU skip the reading of its modules, which can outlast running them.
 
-    module_key(classes, types of tensors, modules, x) -> (key, tensors, count) | None
+    module_key(classes, types of tensors, modules, x) -> (key, key of x, tensors, count) | None
 
-This function of the extension looks at x, and at the `count` leading modules that can be part of a
-run. The key has their classes, the names and plain values of their attributes, the keys of their
-hooks, and the shapes and dtypes of their tensors. So modules with the same key read alike, and
-nothing that is remembered can go stale. `tensors` ends with None. There is no key if a reader might
-use a value that the key cannot hold, such as an array.
+This function of the extension looks at the `count` leading modules that can be part of a run. The
+key has their classes, the names and plain values of their attributes, the keys of their hooks, and
+the shapes and dtypes of their tensors. So modules with the same key read alike, and nothing that is
+remembered can go stale. `tensors` ends with None. There is no key if a reader might use a value
+that the key cannot hold, such as an array.
 """
 
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled, nn
+import torch
+from torch import Tensor, nn
 
 from .._backends import cpu
 from .._backends.run import Call, run
-from .._fusing import chains
+from .._fusing import chains, costs
 from .._op import second_order
-from .._op.description import Tensors
+from .._op.description import Steps, Tensors
 from .._op.memo import bounded
 from .._torch.calls import any_autocast_enabled, autocast_on, mode_of
+from .._torch.hooks import call_directly
 from .readers import CLASSES_BY_ID, read_run
 
 _PLAIN_TYPES = Tensor, nn.Parameter
@@ -37,9 +39,8 @@ class _Way(NamedTuple):
     tensors_of: Any = None  # It picks the call's tensors from those that come with the key.
 
 
-# It takes the key, whether gradients are on, and the dtype of autocast. The list is empty until
-# such a call has been described.
-_memo_under: Callable[[bytes, bool, object], list[_Way | None]] = bounded(lambda *key: [])
+# The list is empty until a call with that key has been described.
+_memo_under: Callable[..., list[_Way | None]] = bounded(lambda *key: [])
 
 
 def run_first(modules: list[nn.Module], x: Any) -> tuple[int, Any] | None:
@@ -52,10 +53,11 @@ def run_first(modules: list[nn.Module], x: Any) -> tuple[int, Any] | None:
         return None
     if (found := extension.module_key(CLASSES_BY_ID, _PLAIN_TYPES, modules, x)) is None:
         return None
-    (key, held, count), has_gradients = found, is_grad_enabled()
-    memo = _memo_under(key, has_gradients, any_autocast_enabled() and autocast_on(x.device))
+    (key, input_key, held, count), has_gradients = found, torch.is_grad_enabled()
+    autocast = any_autocast_enabled() and autocast_on(x.device)
+    memo = _memo_under(key, input_key, has_gradients, autocast)
     if not memo:
-        memo.append(_way_of(modules[:count], x, held, has_gradients))
+        memo.append(_new_way(modules[:count], x, key, held, has_gradients))
     if memo[0] is None:
         return None
     length, busy, call, tensors_of = memo[0]
@@ -66,21 +68,37 @@ def run_first(modules: list[nn.Module], x: Any) -> tuple[int, Any] | None:
     if call is not None and not second_order.is_expected(modules[0], x):
         y = chains.run_eagerly(call, x, tensors_of(held))
         return length, second_order.follow(y, modules[0])
-    for position in busy:  # They have no hooks.
-        x = modules[position].forward(x)
-    return length, x
+    return length, call_directly([modules[position] for position in busy], x)
 
 
-def _way_of(modules: list[nn.Module], x: Tensor, held: Tensors, has_gradients: bool) -> _Way | None:
-    """None if the modules must be read at each call."""
-    layers, tensors = read_run(modules)
+def _new_way(
+    modules: list[nn.Module], x: Tensor, key: bytes, held: Tensors, has_gradients: bool
+) -> _Way | None:
+    """Graphs and sequences bring another number of rows with each call, which must cost little."""
+    is_usual = x.dtype is torch.float32 and x.dim() and x.numel() and not any_autocast_enabled()
+    for_any_rows = _memo_under(key, x.dim(), x.shape[-1], x.is_contiguous()) if is_usual else []
+    if for_any_rows:
+        way: Any = for_any_rows[0]
+    else:
+        layers, tensors = read_run(modules)
+        way = _way_for(layers, x, tensors, held)
+        if not any(step.members for layer in layers for step in layer):
+            for_any_rows.append(way)
+    if way is None or way.call is None:
+        return way
+    op, plan = way.call.op, way.call.plan
+    pays = costs.chain_pays(op, x, way.tensors_of(held), has_gradients)
+    return way._replace(call=Call(op, "eager", plan.for_the_rows_of(x)) if pays else None)
+
+
+def _way_for(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors, held: Tensors) -> _Way | None:
     if not layers:
         return _Way(1)
     if chains.obstacle(x):
         return None
     length, call = len(layers), None
     if tensors:
-        length, call = chains.describe_first("eager", x, tensors, layers, has_gradients)
+        length, call = chains.describe_first("eager", x, tensors, layers, None)
     busy = [position for position in range(length) if layers[position]]
     if call is None:
         return _Way(length, busy)

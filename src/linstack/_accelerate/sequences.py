@@ -13,7 +13,7 @@ from .._fusing import chains, costs
 from .._op import second_order
 from .._op.context import credit, forced, journal, note
 from .._torch.calls import any_autocast_enabled, is_unobserved, mode_of
-from .._torch.hooks import any_global_hook, bare_state
+from .._torch.hooks import any_global_hook, bare_state, call_directly
 from .._torch.modules import children_in_turn
 from .._torch.notices import say_once
 from .._torch.patches import patched_function
@@ -63,9 +63,7 @@ def call_in_turn(given: Iterable[nn.Module], x: Any) -> Any:
         if least_values == 0 or (least_values != inf and _is_worth_reading(x, least_values)):
             x = (_reading_each_time if is_explained else _in_runs)(modules[part], x)
         elif are_torchs and not is_explained:
-            # Passing by torch's call around each of its layers repays the time that we have taken.
-            for module in modules[part]:
-                x = module(x) if bare_state(module) is None else module.forward(x)
+            x = call_directly(modules[part], x)  # This repays the time that we have taken.
         else:
             if least_values != inf:
                 note(None, costs.TORCH_IS_AS_FAST, *modules[part])

@@ -13,30 +13,34 @@ from .masks import draw_mask
 
 class ChainPlan(KernelPlan):
     def __init__(self, op: Op, x: Tensor, tensors: Tensors) -> None:
-        self.op, is_stacked = op, op.layout == "stacked"
-        self.rows = x.numel() // x.shape[-1] // (x.shape[-2] if is_stacked else op.groups)
+        self.op = op
         self.product_widths: dict[int, int] = {}  # The key is the step's position.
-        self._masked_values: dict[int, int] = {}  # The same.
+        self._mask_widths: dict[int, int] = {}  # The same.
         width = x.shape[-1]
         for position, (step, tensor) in enumerate(zip(op.steps, tensors, strict=True)):
             if step.kind in PRODUCTS and tensor is not None:
                 width = self.product_widths[position] = step.outputs(tensor.shape)
             elif step.kind == "masked dropout":
-                self._masked_values[position] = self.rows * op.groups * width
-        by_group = is_stacked and op.lies_by_group(len(op.steps))
-        self.result = blank(op.shape_of(x.shape, width), op.result_dtype or x.dtype, by_group)
-        # Where the groups share x, each of them gets its own gradient of it.
-        self.gradients = [blank(op.shape_of(x.shape, x.shape[-1]), x.dtype)]
-        self.gradients += [t if t is None else blank(t.shape, t.dtype) for t in tensors]
+                self._mask_widths[position] = width
+        self.gradients = [None, *(t if t is None else blank(t.shape, t.dtype) for t in tensors)]
+        self._size_for(x, width)
         self.shapes = [None] * len(self.gradients)  # It saves all of them.
         self.copied = [at for at, step in enumerate(op.steps) if step.kind == "shift"]
         self.dropouts = [at for at, step in enumerate(op.steps) if step.kind in DROPOUTS]
 
+    def _size_for(self, x: Tensor, outputs: int) -> None:
+        op, shape, is_stacked = self.op, x.shape, self.op.layout == "stacked"
+        self.rows = x.numel() // shape[-1] // (shape[-2] if is_stacked else op.groups)
+        by_group = is_stacked and op.lies_by_group(len(op.steps))
+        self.result = blank(op.shape_of(shape, outputs), op.result_dtype or x.dtype, by_group)
+        # Where the groups share x, each of them gets its own gradient of it.
+        self.gradients = [blank(op.shape_of(shape, shape[-1]), x.dtype), *self.gradients[1:]]
+
     def with_noise(self, x: Tensor, tensors: Tensors) -> Tensors:
         filled = list(tensors)
         for position in self.dropouts:
-            if position in self._masked_values:
-                count = self._masked_values[position]
+            if position in self._mask_widths:
+                count = self.rows * self.op.groups * self._mask_widths[position]
                 filled[position] = draw_mask(x, count, self.op.steps[position].number)
             else:
                 filled[position] = draw_seed(x.device)

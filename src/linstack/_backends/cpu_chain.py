@@ -32,13 +32,13 @@ _CODES = {kind: code for code, kind in enumerate(typing.get_args(StepKind))}
 
 
 class _Product(NamedTuple):
-    floats: int  # In its result, whose rows the kernel pads.
+    floats: int  # In a row of its result for all groups, as the kernel pads it.
     reach: int  # The backward pass reads that for any gradient up to this step's. x is step -1.
 
 
 class _Keeping(NamedTuple):
     flags: tuple[bool, ...]  # One for each product.
-    floats: int
+    floats: int  # For each row.
 
 
 class CpuChainPlan(ChainPlan):
@@ -58,12 +58,19 @@ class CpuChainPlan(ChainPlan):
         )
         self._products: list[_Product] = []
         for position, width in self.product_widths.items():
-            floats = self.rows * op.groups * (width if width < 16 else (width + 15) // 16 * 16)
+            floats = op.groups * (width if width < 16 else (width + 15) // 16 * 16)
             self._products.append(_Product(floats, _reach(op, position)))
         self.spares_gradients = len(self._products) > 0
         self._dense = [at for at, s in enumerate(op.steps) if s.kind in ("masked dropout", "ramp")]
         self._keepings: dict[Needed, _Keeping] = {(): _Keeping((False,) * len(self._products), 0)}
         self._is_grouped = x.dim() == 2 and op.groups == 1 if in_blocks else x.dim() == 3
+
+    def for_the_rows_of(self, x: Tensor) -> "CpuChainPlan":
+        """The plan for an input that differs only in its number of rows."""
+        other = object.__new__(CpuChainPlan)
+        vars(other).update(vars(self))
+        other._size_for(x, self.result.shape[-1])
+        return other
 
     def _keeping(self, needed: Needed) -> _Keeping:
         if needed not in self._keepings:
@@ -76,7 +83,8 @@ class CpuChainPlan(ChainPlan):
     def empty_kept(self, like: Tensor, needed: Needed) -> Tensor:
         # The allocator keeps one large block from step to step. It would give several smaller ones
         # back to the system, and their page faults can take a third of a step.
-        return like.new_empty_strided((self._keeping(needed).floats,), (1,), dtype=torch.float32)
+        floats = self.rows * self._keeping(needed).floats
+        return like.new_empty_strided((floats,), (1,), dtype=torch.float32)
 
     def forward(
         self, x: Tensor, tensors: Any, routing: Routing | None, needed: Needed
@@ -114,12 +122,10 @@ def chain_for_training(op: Op, x: Tensor, tensors: Any) -> CpuChainPlan | None:
     r, weight, _, bias = tensors
     if r is None or x.dtype is not torch.float32 or op.result_dtype or weight.numel() < 1 << 16:
         return None
-    if op.layout == "stacked":
-        rows = len(x) if x.shape[1] == op.groups else 0
-    else:
-        rows = (
-            op.block_rows if op.layout == "blocked" and len(x) == op.groups * op.block_rows else 0
-        )
+    is_stacked = op.layout == "stacked" and x.shape[1] == op.groups
+    if not (is_stacked or (op.layout == "blocked" and len(x) == op.groups * op.block_rows)):
+        return None
+    rows = len(x) if is_stacked else op.block_rows
     if not (rows <= 32 and rows * op.groups >= 64 and max(weight.shape) <= WIDEST_ROW):
         return None
     members, count = Members(op.layout), 3 if bias is None else 4

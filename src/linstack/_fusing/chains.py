@@ -67,9 +67,12 @@ def run_first(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors) -> tuple[i
 
 @functools.partial(remembered, reads_strides=False)
 def describe_first(
-    mode: Mode, x: Tensor, tensors: Tensors, layers: tuple[Steps, ...], has_gradients: bool
+    mode: Mode, x: Tensor, tensors: Tensors, layers: tuple[Steps, ...], has_gradients: bool | None
 ) -> tuple[int, Call | None]:
-    """A number of leading layers, and the call of their chain if they have one."""
+    """A number of leading layers, and the call of their chain if they have one.
+
+    With None for `has_gradients`, it is for the caller to ask whether the chain pays.
+    """
     if mode == "compiled":
         has_rows = x.dim() > 0 and surely(x.numel() > 0)
         count, op, _ = fit(layers, x, tensors) if has_rows else Fit(len(layers), None)
@@ -139,15 +142,15 @@ def _on_triton(x: Tensor) -> bool:
     return forced.name == "triton" or not x.is_cpu
 
 
-def _fit_here(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors, has_gradients: bool) -> Fit:
+def _fit_here(
+    layers: tuple[Steps, ...], x: Tensor, tensors: Tensors, has_gradients: bool | None
+) -> Fit:
     if not (x.dim() and x.numel()):
         return Fit(1, None, "its input is empty or has no dimensions")
     length, op, _ = found = fit(layers, x, tensors, _on_triton(x))
-    has_costs = forced.name == "auto" and x.is_cpu and x.dtype is torch.float32
-    if op is None or op.result_dtype or not has_costs:
+    if op is None or has_gradients is None or costs.chain_pays(op, x, tensors, has_gradients):
         return found
-    is_faster = costs.chain_pays(op.steps, x, tensors, has_gradients)
-    return found if is_faster else Fit(length, None, costs.TORCH_IS_AS_FAST)
+    return Fit(length, None, costs.TORCH_IS_AS_FAST)
 
 
 def why_not_first(layers: tuple[Steps, ...], x: Tensor, tensors: Tensors) -> str:

@@ -8,11 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._backends import cpu
 from .._op.context import forced
-from .._op.description import PRODUCTS, StepKind, Steps, Tensors
+from .._op.description import PRODUCTS, Op, StepKind, Tensors
 from .._torch.calls import surely
 from .steps import READERS
 
@@ -24,6 +25,11 @@ LARGEST_PLAIN_WEIGHT = 1 << 19
 def dropout_pays(values: int) -> bool:
     """For one by itself."""
     return values >= 2048
+
+
+def embedding_pays(x: Tensor, weight: Tensor) -> bool:
+    """For piecewise-linear embeddings, whose weight is (features, bins, width)."""
+    return forced.name != "auto" or not x.is_cpu or x.numel() * weight.shape[-2] >= 1 << 17
 
 
 def seed_pays(x: Tensor, width: int) -> bool:
@@ -80,19 +86,18 @@ _GAINS: dict[StepKind, tuple[_Gain, _Gain]] = {
 }
 
 
-def chain_pays(steps: Steps, x: Tensor, tensors: Tensors, has_gradients: bool) -> bool:
-    """A layer with members, or a seeded dropout, would need a kernel of ours by itself too."""
-    if any(step.members or step.kind == "seeded dropout" for step in steps):
+def chain_pays(op: Op, x: Tensor, tensors: Tensors, has_gradients: bool) -> bool:
+    if forced.name != "auto" or not x.is_cpu or x.dtype is not torch.float32 or op.result_dtype:
         return True
-    width = x.shape[-1]
-    gains: list[tuple[Sequence[_Gain], int]] = [(_OF_A_RUN, width)]
-    if steps[0].kind not in ("product", "norm"):
-        gains.append((_OF_KEEPING_THE_INPUT, width))
-    for step, tensor in zip(steps, tensors, strict=False):
+    rows, width = x.numel() // x.shape[-1], x.shape[-1]
+    gains = [(_OF_A_RUN[has_gradients], width)]
+    if op.steps[0].kind not in ("product", "norm"):
+        gains.append((_OF_KEEPING_THE_INPUT[has_gradients], width))
+    for step, tensor in zip(op.steps, tensors, strict=False):
+        if step.members or step.kind == "seeded dropout":
+            return True  # By itself, such a layer would need a kernel of ours too.
         if step.kind in PRODUCTS and tensor is not None:
             width = step.outputs(tensor.shape)
         if step.kind in _GAINS:  # A scale or a shift counts with its product or norm.
-            gains.append((_GAINS[step.kind], width))
-    rows = x.numel() // x.shape[-1]
-    chosen = ((pair[has_gradients], width) for pair, width in gains)
-    return sum(g.per_call + rows * (g.per_row + width * g.per_value) for g, width in chosen) > 0
+            gains.append((_GAINS[step.kind][has_gradients], width))
+    return sum(call + rows * (row + width * value) for (call, row, value), width in gains) > 0

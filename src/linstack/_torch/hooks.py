@@ -6,16 +6,18 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
 from torch.nn.modules import module as module_globals
 
 from .calls import is_jit_traced
 from .modules import attributes
 from .names import HOOK_TABLES
-from .patches import EXPECTED
+from .patches import EXPECTED, own_function
 
 # A table that we cannot find counts as one with a hook in it.
 _GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}", True) for name in HOOK_TABLES]
-
+_OF_A_LINEAR = {"weight", "bias"}
+_LINEAR_FORWARD = own_function(nn.Linear, "forward")
 
 _MARKER_KEY = -1  # Torch numbers its own hooks from 0.
 
@@ -71,6 +73,24 @@ def bare_state(module: nn.Module) -> dict[str, Any] | None:
         return None
     hooks = module._forward_pre_hooks
     return state if not hooks or (len(hooks) == 1 and _MARKER_KEY in hooks) else None
+
+
+def call_directly(modules: list[nn.Module], x: Any) -> Any:
+    """Call torch's own modules in turn, without the microseconds of its call and its `getattr`.
+
+    There is no global hook, and nothing traces the calls.
+    """
+    for module in modules:
+        if (state := bare_state(module)) is None:
+            x = module(x)
+        elif (
+            type(module).forward is _LINEAR_FORWARD
+            and (own := state["_parameters"]).keys() == _OF_A_LINEAR
+        ):
+            x = F.linear(x, own["weight"], own["bias"])
+        else:
+            x = module.forward(x)
+    return x
 
 
 def call_that_skips(may_skip: Callable[[nn.Module, object], bool]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Notices that someone has replaced a function of torch's, which a kernel would then pass by."""
 
 from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,19 +10,19 @@ from torch.nn import functional as F
 _Expected = tuple[tuple[object, str, object], ...]
 
 
+def own_function(owner: object, name: str) -> object:
+    """Torch's function of this name, or None if someone has replaced it already."""
+    function: Any = getattr(owner, name)
+    # `functools.wraps` copies `__module__`, and cannot copy the globals.
+    is_torchs = isinstance(function, BuiltinFunctionType) or (
+        isinstance(function, FunctionType)
+        and function.__globals__.get("__name__", "").startswith("torch.")
+    )
+    return function if is_torchs and function.__name__ == name else None
+
+
 def _expected(*places: tuple[object, str]) -> _Expected:
-    """With torch's own function for each place, or None if that was replaced before our import."""
-    found = []
-    for owner, name in places:
-        if (function := getattr(owner, name, None)) is not None:
-            # `functools.wraps` copies `__module__`, and cannot copy the globals.
-            is_torchs = isinstance(function, BuiltinFunctionType) or (
-                isinstance(function, FunctionType)
-                and function.__globals__.get("__name__", "").startswith("torch.")
-            )
-            is_own = is_torchs and function.__name__ == name
-            found.append((owner, name, function if is_own else None))
-    return tuple(found)
+    return tuple((*place, own_function(*place)) for place in places if hasattr(*place))
 
 
 # The layers of other packages are made of these.
