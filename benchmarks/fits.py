@@ -64,25 +64,24 @@ class Job(NamedTuple):
     epochs: int
     score: str
     goal: float | None
-    fast_dropout: bool = False
 
 
 JOBS = {
     "drvi": Job(functools.partial(_drvi, False), 10, "loss", 3),
     "drvi-128-splits": Job(functools.partial(_drvi, False, n_latent=128), 4, "loss", None),
     "drvi-py": Job(functools.partial(_drvi, True), 10, "loss", None),
-    "pytabkit": Job(_pytabkit, 8, "held-out RMSE", 2, fast_dropout=True),
+    "pytabkit": Job(_pytabkit, 8, "held-out RMSE", 2),
 }
 
 
 def _run(name: str, is_accelerated: bool, epochs: int) -> tuple[float, float]:
     job = JOBS[name]
-    warnings.filterwarnings("ignore", "(?!linstack|fast_dropout)")
+    warnings.filterwarnings("ignore", "(?!linstack)")
     logging.disable(logging.INFO)
     with contextlib.redirect_stdout(io.StringIO()):
         fit = job.prepare()
         if is_accelerated:
-            linstack.auto_accelerate(fast_dropout=job.fast_dropout)
+            linstack.auto_accelerate()
         fit(1)  # A process's first steps load much of torch.
         start = time.perf_counter()
         score = fit(epochs)

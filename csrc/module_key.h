@@ -45,7 +45,8 @@ class ModuleKey {
     const Owned tensors = owned(PyTuple_New(tensors_.size()));
     for (std::size_t at = 0; at < tensors_.size(); ++at)
       PyTuple_SetItem(tensors.get(), at, tensors_[at].release());
-    return PyTuple_Pack(4, key.get(), input_key.get(), tensors.get(), owned(PyLong_FromSsize_t(modules)).get());
+    return PyTuple_Pack(4, key.get(), input_key.get(), tensors.get(),
+                        owned(PyLong_FromSsize_t(modules)).get());
   }
 
  private:

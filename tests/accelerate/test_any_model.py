@@ -236,3 +236,22 @@ def test_an_agent_of_stable_baselines3_learns_the_same():
         found.append(agent.critic(torch.ones(256, 3), torch.ones(256, 1)))
     assert [bool(chains_behind(values[0])) for values in found] == [True, False]
     assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+def test_linstacks_other_doors_take_an_accelerated_large_linear(large):
+    plain, x = nn.Sequential(copy.deepcopy(large), nn.Dropout()).eval(), torch.randn(2, 2048)
+    models = [accelerate(copy.deepcopy(plain)) for _ in range(2)]
+    close = {"atol": 1e-4, "rtol": 1e-4}
+    assert_close(linstack.Ensemble(models)(x)[1], plain(x), **close)
+    assert_close(linstack.stack(models)(x[:, None])[:, 1], plain(x), **close)
+    assert linstack.BatchLinear.from_linear(models[0][0], 2).linear.weight.equal(large.weight)
+    assert isinstance(linstack.convert(models[0], 2)[0], linstack.BatchLinear)
+
+
+@pytest.mark.torchscript
+def test_script_and_fx_take_it(large):
+    plain, x = nn.ModuleList([copy.deepcopy(large), nn.Dropout()]).eval(), torch.randn(2, 2048)
+    model = Backwards(*reversed(accelerate(copy.deepcopy(plain))))
+    traced = torch.fx.symbolic_trace(model)
+    assert [node.op for node in traced.graph.nodes].count("call_module") == 2
+    assert_close(torch.jit.script(model[1])(x), plain[0](x))

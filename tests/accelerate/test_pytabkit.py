@@ -22,7 +22,7 @@ from tests.support import (
     ran_on_a_kernel,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:linstack", "error:fast_dropout", "error:.*shared")
+pytestmark = pytest.mark.filterwarnings("error:linstack", "error:.*shared")
 PACKAGES = {
     "pytabkit": pytabkits,
     "AutoGluon": module_alone("autogluon.tabular.models.tabm.tabm_reference"),

@@ -15,6 +15,9 @@ from .accelerate import (
 )
 from .readers import read
 from .subclass import is_accelerated
+from .torch_layers import faster_class
+
+_NOT_ACCELERATED = "it is not accelerated; call linstack.accelerate(model)"
 
 
 class Reasons:
@@ -28,6 +31,8 @@ class Reasons:
 
     def not_accelerated(self, module: nn.Module) -> str | None:
         """None unless the module is of a known class, and `accelerate` has not changed it."""
+        if faster_class(module):
+            return _NOT_ACCELERATED
         match = self._match_of(module)
         if match is None or is_accelerated(module):
             return None
@@ -35,9 +40,7 @@ class Reasons:
             return _no_faster_form(module)
         if match.row.kind == "sequential" and not has_a_run(module, fast_dropout=False):
             return None
-        return (
-            obstacle_for(module, match) or "it is not accelerated; call linstack.accelerate(model)"
-        )
+        return obstacle_for(module, match) or _NOT_ACCELERATED
 
     def not_fused(self, module: nn.Module, caller: nn.Module | None, noted: str | None) -> str:
         """`noted` is the reason that the caller gave during the call, if it gave one."""

@@ -66,6 +66,7 @@ def dropout_forward(self: Any, input: Any) -> Any:
     is_usual = is_unobserved(input) and type(p) is float and 0 <= p < 1
     if is_usual and not patched_function(nn.Dropout):
         if not (self.training and p):
+            note(None, "it has nothing to do in this mode")
             return input  # Torch would take longer to find that than we took for these checks.
         if (reason := _obstacle_to_dropout(input)) is None:
             return lone_dropout.dropout(input, p, self.inplace)
