@@ -287,9 +287,13 @@ def test_script_sees_the_layers(fast_dropout):
 @models
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.as_tensor results", "ignore::torch.jit.TracerWarning")
-def test_compiled_it_stays_fused_and_exported_it_is_plain(build, x_shape, kernel_calls):
+@pytest.mark.parametrize("fast_dropout", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_compiled_it_stays_fused_and_exported_it_is_plain(
+    build, x_shape, fast_dropout, kernel_calls
+):
     torch.compiler.reset()
-    model, x = accelerate(build(), fast_dropout=True), torch.randn(x_shape, requires_grad=True)
+    model = accelerate(build(), fast_dropout=fast_dropout)
+    x = torch.randn(x_shape, requires_grad=True)
     expected = _step(model, x)
     kernel_calls.clear()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

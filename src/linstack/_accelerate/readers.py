@@ -31,6 +31,7 @@ class _Entry(NamedTuple):
 
 # A subclass is another key, because it may compute anything.
 _REGISTERED: dict[type, _Entry] = {}
+_STAND_INS: list[tuple[type, type]] = []  # Each comes with the base to which it is equal.
 # The same classes for `repeats.py`. Each has all that its reading depends on outside the module,
 # and the size of the largest tensor with which it can be part of a run.
 CLASSES_BY_ID: dict[int, tuple[object, int]] = {}
@@ -50,6 +51,7 @@ def register(
 
 def register_stand_in(cls: type[nn.Module], base: type[nn.Module]) -> None:
     """For a class that is equal to its base, and so shares its entry."""
+    _STAND_INS.append((cls, base))
     entry = _REGISTERED[base]
     for each in (base, cls):
         _add(each, entry._replace(functions=(*entry.functions, (cls, "forward", cls.forward))))
@@ -64,17 +66,24 @@ def _add(cls: type, entry: _Entry) -> None:
     CLASSES_BY_ID[id(cls)] = tuple(places), LARGEST_PLAIN_WEIGHT if is_plain else sys.maxsize
 
 
+def _entry_of(cls: type) -> _Entry | None:
+    for stand_in, base in _STAND_INS:  # Dynamo looks up a class by its identity.
+        if cls is stand_in:
+            return _REGISTERED[base]
+    return _REGISTERED.get(cls)
+
+
 def is_known_class(cls: type) -> bool:
-    return cls in _REGISTERED
+    return _entry_of(cls) is not None
 
 
 def is_known(module: nn.Module) -> bool:
-    return type(module) in _REGISTERED
+    return is_known_class(type(module))
 
 
 def read(module: nn.Module) -> Reading | None:
     """The module's steps and their tensors, if calling it would do just that and run no hook."""
-    entry = _REGISTERED.get(type(module))
+    entry = _entry_of(type(module))
     if entry is None or (state := bare_state(module)) is None:
         return None
     reader, functions, code = entry

@@ -28,7 +28,7 @@ class Plan:
     # Whether the passes call operators, for which torch's dispatcher unwraps any kind of tensor.
     calls_operators = False
     # If this is set and x needs a gradient, the backward pass leaves out those that nobody wants.
-    # To find that out can take longer than a small layer does.
+    # To find that out can take longer than a small layer does, and then the plan stops asking.
     spares_gradients = False
 
     def forward(
@@ -77,7 +77,8 @@ class _Planned(torch.autograd.Function):
         plan, saved, needed = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[2:]
         x, tensors = saved[0], saved[1:-1]
         if plan.spares_gradients and needed[0]:
-            needed = really_needed(ctx, needed)
+            fewer = really_needed(ctx, needed)
+            plan.spares_gradients, needed = fewer is not None, fewer or needed
         is_readable = plan.calls_operators or (mode_of(dy) == "eager" and not is_lazy_zero(dy))
         if is_readable and not torch.is_grad_enabled():
             # Autograd sums the gradient of an x that the groups share.
