@@ -12,7 +12,7 @@ from .._backends.selection import TRACED
 from .._fusing import chains, costs
 from .._op import second_order
 from .._op.context import credit, forced, journal, note
-from .._torch.calls import any_autocast_enabled, is_unobserved, mode_of
+from .._torch.calls import any_autocast_enabled, is_plain_cpu_tensor, mode_of
 from .._torch.hooks import any_global_hook, bare_state, call_directly
 from .._torch.modules import children_in_turn
 from .._torch.notices import say_once
@@ -53,7 +53,7 @@ def flattened(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def call_in_turn(given: Iterable[nn.Module], x: Any) -> Any:
-    if any_global_hook() or forced.name != "auto" or not is_unobserved(x):
+    if any_global_hook() or forced.name != "auto" or not is_plain_cpu_tensor(x):
         if reason := obstacle_to_runs(x):
             note(None, reason)
             return _one_by_one(given, x)

@@ -18,7 +18,7 @@ from .._fusing import costs
 from .._op import second_order
 from .._op.context import forced, note
 from .._other_packages.matching import UNACCELERATED
-from .._torch.calls import any_autocast_enabled, is_unobserved, mode_of
+from .._torch.calls import any_autocast_enabled, is_plain_cpu_tensor, mode_of
 from .._torch.modules import PARAMETERS
 from .._torch.patches import patched_function
 from ..functional import stacked_linear
@@ -63,7 +63,7 @@ def _with_forward(base: type[nn.Module], forward: Callable[..., Any]) -> Any:
 
 def dropout_forward(self: Any, input: Any) -> Any:
     p = self.p
-    is_usual = is_unobserved(input) and type(p) is float and 0 <= p < 1
+    is_usual = is_plain_cpu_tensor(input) and type(p) is float and 0 <= p < 1
     if is_usual and not patched_function(nn.Dropout):
         if not (self.training and p):
             note(None, "it has nothing to do in this mode")
@@ -75,7 +75,7 @@ def dropout_forward(self: Any, input: Any) -> Any:
 
 
 def _obstacle_to_dropout(x: Tensor) -> str | None:
-    if forced.name == "auto" and x.is_cpu and not costs.dropout_pays(x.numel()):
+    if forced.name == "auto" and not costs.dropout_pays(x.numel()):
         return costs.TORCH_IS_AS_FAST
     if forced.name not in ("auto", "cpu"):
         return f"the {forced.name} backend is forced"
@@ -83,7 +83,7 @@ def _obstacle_to_dropout(x: Tensor) -> str | None:
 
 
 def _linear_forward(self: Any, input: Any) -> Any:
-    if is_unobserved(input):
+    if is_plain_cpu_tensor(input):
         width = self.in_features
         rows = input.numel() // width
         if forced.name != "cpu" and not costs.linear_pays(rows, width * self.out_features):

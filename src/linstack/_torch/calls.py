@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import _C, Tensor, nn
@@ -52,11 +52,11 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     return "eager"
 
 
-def is_unobserved(x: object) -> bool:
-    """Whether it is an ordinary tensor, whose sizes we may read with nothing taking note."""
+def is_plain_cpu_tensor(x: Any) -> bool:
+    """Whether it is an ordinary tensor on a CPU, whose sizes we may read unobserved."""
     if is_dynamo_compiling() or type(x) not in _ORDINARY_TYPES or is_jit_traced():
         return False
-    return not (has_torch_function(_NO_TENSOR) and _any_mode_but_default_device())
+    return not (has_torch_function(_NO_TENSOR) and _any_mode_but_default_device()) and x.is_cpu
 
 
 def _any_mode_but_default_device() -> bool:
