@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from .._torch.checkpoints import saved_tensors_hooks
+from .._torch.names import NO_VMAP
 from .context import forced
 
 REASON = "its gradient has been differentiated again, which torch's own operators do faster"
@@ -37,4 +38,6 @@ def is_expected(module: nn.Module, x: Tensor) -> bool:
     """For an eager call. A checkpoint never steps aside, so that its two passes agree."""
     if not (_SEEN and x.requires_grad in _SEEN.get(module, ())):
         return False
-    return torch.is_grad_enabled() and forced.name == "auto" and saved_tensors_hooks() is None
+    # The private name that shows a checkpoint is among those of vmap.
+    may_be_a_checkpoint = NO_VMAP or saved_tensors_hooks() is not None
+    return torch.is_grad_enabled() and forced.name == "auto" and not may_be_a_checkpoint
