@@ -229,6 +229,8 @@ void backward(const Kernels& kernels, const ChainCall& call, const Tensor& dy, c
   int lowest = dx ? -1 : 0;
   while (lowest >= 0 && lowest < count && !call.steps[lowest].gradient) ++lowest;
   if (lowest == count) return;
+  for (int at = lowest + 1; at < count; ++at)
+    if (call.steps[at].kind == Kind::kRamp) throw std::runtime_error("a ramp has no gradient");
   for (const Stage& stage : call.stages) {
     const bool is_read = stage.first > 0 && lowest <= stage.first + stage.count &&
                          !(&stage == &call.stages.back() && only_shifts(call, stage));

@@ -88,10 +88,8 @@ __attribute__((noinline)) void activate(Area area, Strip y, Strip slopes, Strip 
   }
 }
 
-// `ramps` has a row each of slopes, offsets, floors and ceilings. As with torch's clamp, the slope
-// holds at a bound itself, and is zero where the value is NaN.
-template <bool kWithSlopes>
-__attribute__((noinline)) void ramp(Area area, Strip y, Strip slopes, Strip x, const float* ramps) {
+// `ramps` has a row each of slopes, offsets, floors and ceilings.
+__attribute__((noinline)) void ramp(Area area, Strip y, Strip x, const float* ramps) {
   for_each_vector(area.width, [&](Index at, auto part) LINSTACK_ALWAYS {
     const auto row_of = [&](int row)
                             LINSTACK_ALWAYS { return part.get(ramps + row * area.width + at); };
@@ -100,8 +98,6 @@ __attribute__((noinline)) void ramp(Area area, Strip y, Strip slopes, Strip x, c
       const Vector line = part.get(x[row] + at) * slope + offset;
       const Vector raised = line < floor ? floor : line;
       part.put(y[row] + at, raised > ceiling ? ceiling : raised);
-      if constexpr (kWithSlopes)
-        store(slopes[row] + at, (line >= floor) & (line <= ceiling) ? slope : Vector{});
     }
   });
 }

@@ -173,7 +173,7 @@ class RowStepsTask {
       case Kind::kTanh:
         return activate<Kind::kTanh, kBackward>(area(), out, slopes, in, option);
       case Kind::kRamp:
-        return ramp<kBackward>(area(), out, slopes, in, step.vectors + 4 * step.vector_at(group_));
+        return ramp(area(), out, in, step.vectors + 4 * step.vector_at(group_));
       default:
         if (is_result_read) affine_forward(area(), out, in, affine_of(sweep));
     }

@@ -36,10 +36,15 @@ def test_against_float64(cpu_tile, counts, version, activation, create_graph):
     """Some values lie on the edges of bins, and some beyond the first and the last."""
     plain, x = _embeddings(counts, activation, version), 8 * torch.randn(70, len(counts))
     x[::3] = x[::3].round()
-    ours = _step(accelerate(copy.deepcopy(plain)), x.requires_grad_(), create_graph=create_graph)
+    ours = _step(accelerate(copy.deepcopy(plain)), x, create_graph=create_graph)
     assert chains_behind(ours[0])[0][0] == "ramp"
     assert ours[0].stride()[:2] == plain(x).stride()[:2] or len(counts) == 1
     assert_close(ours, _step(plain.double(), x.double()), atol=1e-3, rtol=1e-4, check_dtype=False)
+
+
+def test_the_gradient_of_the_input_is_the_originals_on_the_edges_too():
+    plain, x = _embeddings(), torch.randn(30, 2).round().requires_grad_()
+    assert_close(_step(accelerate(copy.deepcopy(plain)), x), _step(plain, x), atol=1e-4, rtol=1e-4)
 
 
 def test_nan_and_infinity_spread_as_in_the_original():

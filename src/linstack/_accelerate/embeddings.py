@@ -66,8 +66,10 @@ def _obstacle(module: nn.Module, x: Tensor, encoding: Any, direct: Any) -> str |
         return _OTHER_INPUT
     if not (x.is_contiguous() and is_sure_of_the_cpu_kernel(mode_of(x), x)):
         return _OTHER_INPUT
-    if encoding.weight.requires_grad or encoding.bias.requires_grad:
-        return "its bins are trained"
+    # Versions of torch differ on the slope of a clamp at its bound, where many values lie.
+    clamped = x, encoding.weight, encoding.bias
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in clamped):
+        return "its input or its bins need a gradient"
     if direct is not None and not _is_known_as(direct, LINEAR_EMBEDDINGS):
         return _OTHER_PARTS
     return second_order.REASON if second_order.is_expected(module, x) else None

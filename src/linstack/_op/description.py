@@ -32,8 +32,8 @@ StepKind: TypeAlias = Literal[
     "silu",
     "mish",
     "tanh",
-    # The tensor is (4, C): a slope, an offset, a floor and a ceiling for each column. It gets no
-    # gradient. Only the CPU kernel has this step.
+    # The tensor is (4, C): a slope, an offset, a floor and a ceiling for each column. No
+    # gradient reaches it or passes through the step. Only the CPU kernel has it.
     "ramp",
 ]
 PRODUCTS = "product", "transposed product"
