@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import linstack
 from benchmarks.extensions import on_extension
 from linstack import accelerate
+from linstack._accelerate import torch_layers
 from linstack._backends import cpu, masks
 from linstack._op.masks import bytes_for
 from tests.support import chains_behind, plans_behind, threads
@@ -38,13 +39,30 @@ def _assert_as_in_torch(x, p=0.3, inplace=False, **options):
     return ours[0]
 
 
-def test_the_kernel_draws_for_this_torch(monkeypatch):
+@pytest.fixture
+def _never_torchs_own(request, monkeypatch):
+    """Torch's own draw would pass every comparison, so an accelerated dropout may not use it."""
+    for name in {"cpu_tile", "cpu_backend"} & {*request.fixturenames}:
+        request.getfixturevalue(name)
+    assert masks.obstacle(cpu.EXTENSION) is None
+    monkeypatch.delattr(masks, "packed")
+    obstacle = torch_layers._obstacle_to_dropout
+    monkeypatch.setattr(
+        torch_layers, "_obstacle_to_dropout", lambda x: obstacle(x) and pytest.fail(obstacle(x))
+    )
+
+
+on_the_kernel = pytest.mark.usefixtures("_never_torchs_own")
+
+
+def test_the_kernel_draws_for_this_torch(cpu_tile, monkeypatch):
     assert masks.obstacle(cpu.EXTENSION) is None
     monkeypatch.delattr(masks, "packed")
     (entry,) = linstack.explain(accelerate(nn.Dropout()), torch.ones(9))
     assert (entry.backend, entry.reason) == ("cpu", None)
 
 
+@on_the_kernel
 @given(
     st.integers(1, 3000) | st.sampled_from([312, 1248, 2496, 50_001, LARGE + 3]),
     st.integers(0, 1300) | st.sampled_from([623, 624, 625]),
@@ -56,6 +74,7 @@ def test_any_size_rate_and_position_of_the_generator(cpu_tile, count, skipped, p
         _assert_as_in_torch(torch.randn(count), p, skipped=skipped, seed=count)
 
 
+@on_the_kernel
 @pytest.mark.parametrize("skipped", [0, 1])
 def test_a_value_that_the_second_word_decides(cpu_tile, skipped):
     """A float64 from `rand` is made of the same bits as the number that a dropout compares."""
@@ -80,6 +99,7 @@ LAYOUTS = {
 }
 
 
+@on_the_kernel
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.parametrize("rows", [3, 1300])
@@ -122,6 +142,7 @@ def test_second_order_and_an_input_that_changes_afterwards():
     assert_close(*found)
 
 
+@on_the_kernel
 def test_other_threads_that_draw_get_other_numbers():
     """Were one draw lost or repeated, the generator would end in another state."""
     module, x, is_done = accelerate(nn.Dropout()), torch.ones(3000), threading.Event()
@@ -149,6 +170,7 @@ def test_other_threads_that_draw_get_other_numbers():
     assert torch.equal(found, torch.get_rng_state())
 
 
+@on_the_kernel
 def test_a_waiting_normal_number_stays():
     found = []
     for module in (accelerate(nn.Dropout()), nn.Dropout()):

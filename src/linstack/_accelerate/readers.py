@@ -1,4 +1,4 @@
-"""Reads a module as the steps of a chain. This happens at every call, so any change is honoured.
+"""Reads a module as the steps of a chain. A call reads it anew, unless `repeats.py` knows it.
 
 A reader gets the module's `__dict__`, and returns None for a module that it does not understand.
 """
