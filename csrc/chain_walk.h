@@ -46,7 +46,8 @@ class Walk {
       const Stage& stage = call_.stages[at];
       const bool feeds_weight = above >= 0 && call_.steps[above].gradient;
       const bool descends = lowest < stage.first + stage.count;
-      const Rows above_gradient = gradient;
+      Rows above_gradient = gradient;
+      above_gradient.is_gradient = true;
       if (above >= 0 && descends) {
         gradient = at == 0 && stage.count == 0 ? in_block(dx) : buffer(at % 2, stage);
         worker_.multiply(transposed(product(call_.steps[above], above_gradient, gradient)));

@@ -7,6 +7,7 @@ namespace linstack {
 namespace {
 constexpr int kTileVectors = 2;       // 6 x 16: 12 of the 16 registers accumulate
 constexpr Index kBlockColumns = 256;  // a packed block is 256 KiB
+constexpr double kListedCost = 1.2;
 #include "kernel/all.h"
 }  // namespace
 }  // namespace linstack

@@ -7,6 +7,7 @@ namespace linstack {
 namespace {
 constexpr int kTileVectors = 4;       // 6 x 64: 24 of the 32 registers accumulate
 constexpr Index kBlockColumns = 512;  // a packed block is 512 KiB
+constexpr double kListedCost = 2;
 #include "kernel/all.h"
 }  // namespace
 }  // namespace linstack

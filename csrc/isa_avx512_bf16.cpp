@@ -8,6 +8,7 @@ namespace linstack {
 namespace {
 constexpr int kTileVectors = 4;
 constexpr Index kBlockColumns = 512;
+constexpr double kListedCost = 2;
 #include "kernel/all.h"
 }  // namespace
 }  // namespace linstack

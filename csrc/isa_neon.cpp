@@ -6,6 +6,7 @@ namespace linstack {
 namespace {
 constexpr int kTileVectors = 4;       // 6 x 16: 24 of the 32 registers accumulate
 constexpr Index kBlockColumns = 256;  // a packed block is 256 KiB
+constexpr double kListedCost = 2;
 #include "kernel/all.h"
 }  // namespace
 }  // namespace linstack

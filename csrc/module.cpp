@@ -166,6 +166,11 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
+PyObject* sparse_blocks(PyObject*, PyObject*) {
+  const long long by_lists = blocks_by_lists, by_tables = blocks_by_tables;
+  return Py_BuildValue("{sLsL}", "lists", by_lists, "tables", by_tables);
+}
+
 PyMethodDef methods[] = {
     method<attach_torch, 3>("attach_torch"),
     method<call_forward, 4>("forward"),
@@ -177,6 +182,7 @@ PyMethodDef methods[] = {
     method<call_drop, 5>("drop"),
     method<module_key, 4>("module_key"),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"sparse_blocks", sparse_blocks, METH_NOARGS, nullptr},
     {"still_holds", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(still_holds)),
      METH_FASTCALL, nullptr},
     {}};

@@ -70,8 +70,8 @@ bool sums_scale_gradients_from_rows(const Call& call) {
          call.grouping.total < 12 * call.grouping.groups;
 }
 
-void product_backward(const Kernels& kernels, const Call& call, const Rows& dy,
-                      const Gradients& into) {
+void product_backward(const Kernels& kernels, const Call& call, Rows dy, const Gradients& into) {
+  dy.is_gradient = true;
   const Index groups = call.grouping.groups;
   const Address r_grad = into.r.dense({groups, call.inputs});
   const Address s_grad = into.s.dense({groups, call.outputs});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -75,6 +76,7 @@ struct Rows {
   Address data;
   Index segment_stride, row_stride, column_stride;
   const Index* offsets = nullptr;  // If set, it says where each routed row lies.
+  bool is_gradient = false;        // Only a gradient may be multiplied by tables of sums.
 
   template <class Pointer = Address>
   Pointer at(const Run& run, Index column) const {
@@ -223,6 +225,9 @@ struct Twister {
 
 // A mask has a bit for each value that stays, and then this many bytes that may be read or written.
 constexpr Index kMaskPadding = 4;
+
+// How many blocks this process has multiplied by lists and by tables. No result shows that.
+inline std::atomic<Index> blocks_by_lists{0}, blocks_by_tables{0};
 
 // The kernels of one instruction set. `scratch` is kScratchBytes on a 64-byte boundary.
 struct Kernels {

@@ -1,5 +1,5 @@
 // The kernels, compiled once for each instruction set inside an anonymous namespace.
-// The including file defines LINSTACK_LANES, kTileVectors and kBlockColumns.
+// The including file defines LINSTACK_LANES, kTileVectors, kBlockColumns and kListedCost.
 // With LINSTACK_MULTIPLIES_PAIRS, products round their factors to bfloat16 and multiply pairs.
 // Each file builds on those above it.
 
@@ -13,6 +13,10 @@
 #include "loops.h"
 #include "tiny.h"
 #include "weights.h"
+#include "sparse_operands.h"
+#include "lists.h"
+#include "tables.h"
+#include "sparse.h"
 #include "product.h"
 #include "outer_product.h"
 #include "storage.h"

@@ -9,7 +9,6 @@ constexpr bool kMultipliesPairs = true;
 constexpr bool kMultipliesPairs = false;
 #endif
 
-typedef std::uint32_t Words __attribute__((vector_size(sizeof(Vector))));
 typedef std::uint16_t Halves __attribute__((vector_size(sizeof(Vector) / 2)));
 
 template <class V>

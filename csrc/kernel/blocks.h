@@ -50,6 +50,13 @@ struct Sink {
   LINSTACK_INLINE void put(Index at, Vector result, Part part) const {
     part.put(target + at, result * part.get(scale + at) + part.get(addend + at));
   }
+
+  LINSTACK_INLINE void put_all(Index first, const float* results, Index size) const {
+    const Sink sink = *this;  // a copy, which the stores cannot alias
+    for_each_vector(size, [&](Index at, auto part) LINSTACK_ALWAYS {
+      sink.put(first + at, part.get(results + at), part);
+    });
+  }
 };
 
 LINSTACK_INLINE Sink overwrite(float* target) { return {target, kOnes.values, kZeros.values}; }

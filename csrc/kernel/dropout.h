@@ -50,10 +50,6 @@ __attribute__((noinline)) void drop_by_seed(Area area, Strip y, Strip factors, S
   }
 }
 
-LINSTACK_INLINE Words bit_of_each_lane() {
-  return (Words{} + 1) << Words(__builtin_convertvector(load(kLaneNumbers), Integers));
-}
-
 // The factors of the values that follow a mask's bit number `first`.
 class MaskedRow {
  public:

@@ -1,7 +1,5 @@
 // exp and log on vectors, each for the range that a logsumexp needs and to about one ulp.
 
-typedef std::int32_t Integers __attribute__((vector_size(sizeof(Vector))));
-
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // ln 2 in two parts, the first so short that its product with any exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;

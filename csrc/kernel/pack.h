@@ -78,9 +78,20 @@ struct Packed {
   // The extra line keeps the strips out of each other's cache sets.
   Index strip_stride() const { return depth * kTileColumns + kLine; }
   float* strip(Index column) const { return data + column / kTileColumns * strip_stride(); }
-  Index strip_width(Index column) const {
+  float* top_of(Index column) const { return strip(column) + column % kTileColumns; }
+  Index stride_at(Index column) const {
     return std::min(kTileColumns, round_up(columns - column / kTileColumns * kTileColumns, kLanes));
   }
+};
+
+// A block that is stored row after row, each padded to whole vectors.
+struct Flat {
+  float* data;
+  Index depth, columns, stride;
+
+  float* operator[](Index k) const { return data + k * stride; }
+  float* top_of(Index column) const { return data + column; }
+  Index stride_at(Index) const { return stride; }
 };
 
 // Packs row k of the block.
@@ -101,8 +112,8 @@ LINSTACK_INLINE void pack_row(const Packed& block, Index k, const float* row) {
 // Packs a block whose columns are contiguous in memory. `source_of(column, lane)` gives a column's
 // floats or pairs, and the next lanes' columns begin `ahead` bytes later. With `kSplits` it gives
 // pairs, and each becomes two rows of floats.
-template <bool kSplits, class SourceOf>
-LINSTACK_INLINE void pack_columns(const Packed& block, Index ahead, SourceOf source_of) {
+template <bool kSplits, class Block, class SourceOf>
+LINSTACK_INLINE void pack_columns(const Block block, Index ahead, SourceOf source_of) {
   const Index depth = kSplits ? block.depth / 2 : block.depth;
   for (Index column = 0; column < block.columns; column += kLanes) {
     const float*
@@ -110,8 +121,8 @@ LINSTACK_INLINE void pack_columns(const Packed& block, Index ahead, SourceOf sou
     for (int lane = 0; lane < kLanes; ++lane)
       sources[lane] =
           column + lane < block.columns ? source_of(column + lane, lane) : sources[lane - 1];
-    const Index width = block.strip_width(column);
-    float* target = block.strip(column) + column % kTileColumns;
+    const Index width = block.stride_at(column);
+    float* target = block.top_of(column);
     const auto put_row = [&](Index k, Vector row) LINSTACK_ALWAYS {
       if constexpr (kSplits) {
         store(target + 2 * k * width, first_of(row));

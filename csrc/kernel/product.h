@@ -26,7 +26,10 @@ constexpr Index kSumColumns = 256, kSumFloats = 256 * (kSumColumns + kLine);
 
 struct ProductScratch {
   alignas(64) float sums[kSumFloats];
-  WeightScratch weights;
+  union {
+    WeightScratch weights;
+    SparseScratch sparse;
+  };
   alignas(64) float rows[kTileRows][kDotDepth + kLine];
   alignas(64) float results[kTileRows][kMaxColumns];
   alignas(64) float row[kMaxColumns];
@@ -73,6 +76,86 @@ class ProductTask {
     const Range outputs = task_.outputs;
     const Method method = job_.typical_rows ? cheapest_method(job_, job_.typical_rows, job_.outputs)
                                             : cheapest_method(job_, rows, outputs.size());
+    Cursor rest(job_.grouping, task_, groups);
+    const Index height = std::min(rows, even_block(rows, kSparseRows, 1));
+    const bool may_skip =
+        method == Method::kPacked && !job_.column_sums && !is_bfloat16(job_.y.data);
+    if (!may_skip || !costs_of(height).is_worth_a_look())
+      return multiply_densely(method, groups, rest, rows);
+
+    // Dense blocks that follow each other go together, so that the weights are packed only once.
+    Cursor dense = rest;
+    Index dense_rows = 0;
+    for (; rows > 0; rows -= height) {
+      const Index count = std::min(rows, height);
+      const Cursor block = rest.split_off(count);
+      const Skipping skipping = skipping_for(block, count);
+      if (skipping == Skipping::kNone) {
+        dense_rows += count;
+        continue;
+      }
+      if (dense_rows) multiply_densely(method, groups, dense.split_off(dense_rows), dense_rows);
+      multiply_sparsely(skipping, groups.begin, block, count);
+      dense = rest, dense_rows = 0;
+    }
+    if (dense_rows) multiply_densely(method, groups, dense, dense_rows);
+  }
+
+  SparseCosts costs_of(Index rows) const {
+    return {rows, job_.inputs, task_.outputs.size(), false, false};
+  }
+
+  // The rows of x as a left factor.
+  Factor lines_of(Cursor cursor) const {
+    Line* line = scratch_.sparse.left;
+    for (Run run; (run = cursor.take(kSparseRows)).count;) {
+      const Pointer x = job_.x.at<Pointer>(run, 0);
+      const float* scale = job_.input_scale ? job_.input_scale + run.group * job_.inputs : nullptr;
+      for (Index row = 0; row < run.count; ++row) *line++ = {x + row * job_.x.row_stride, scale};
+    }
+    return {true, job_.x.column_stride, scratch_.sparse.left, {}, 0};
+  }
+
+  Skipping skipping_for(Cursor cursor, Index rows) const {
+    return choose_skipping(lines_of(cursor), rows, job_.inputs, job_.x.is_gradient, costs_of(rows),
+                           scratch_.sparse)
+        .skipping;
+  }
+
+  // The blocks of depth are those of the tile, so that the sums are rounded alike.
+  void multiply_sparsely(Skipping skipping, Index first_group, Cursor cursor, Index rows) {
+    const Weights& weights = job_.weights;
+    const Address matrix = weights.data + first_group * weights.group_stride;
+    const Index depth = even_block(job_.inputs, kBlockDepth, kLine);
+    const Range outputs = task_.outputs;
+    Factor left = lines_of(cursor);
+    for (; left.skipped < job_.inputs; left.skipped += depth) {
+      const Range inputs{left.skipped, std::min(left.skipped + depth, job_.inputs)};
+      const Address first = matrix + inputs.begin * weights.input_stride;
+      const Factor right =
+          weights.input_stride == 1
+              ? Factor{true, 1, nullptr, first, weights.output_stride}
+              : Factor{false, weights.output_stride, nullptr, first, weights.input_stride};
+      // An absent scale or addend is a constant of only kMaxColumns.
+      SparseProduct product(skipping, left, right, rows, inputs.size(), scratch_.sparse,
+                            scratch_.lookahead);
+      const Index width = even_block(outputs.size(), kMaxColumns, kFewestUnits * kUnit);
+      for (Index output = outputs.begin; output < outputs.end; output += width) {
+        const WeightBlock block{matrix, {output, std::min(output + width, outputs.end)}, inputs};
+        Sink* sink = scratch_.sparse.sinks;
+        Cursor again = cursor;
+        for (Run run; (run = again.take(rows)).count;) {
+          float* y = job_.y.at<Pointer>(run, output).floats();
+          for (Index row = 0; row < run.count; ++row)
+            *sink++ = sink_for(run.group, y + row * job_.y.row_stride, block);
+        }
+        product.run(block.outputs, scratch_.sparse.sinks, [](Flat, Range) {});
+      }
+    }
+  }
+
+  void multiply_densely(Method method, Range groups, Cursor rest, Index rows) {
+    const Range outputs = task_.outputs;
     in_pairs_ = kMultipliesPairs &&
                 (method == Method::kPacked ||
                  (method == Method::kDots &&
@@ -102,7 +185,6 @@ class ProductTask {
       return block_at(matrix + job_.weights.group_stride, outputs.begin, 0);
     };
 
-    Cursor rest(job_.grouping, task_, groups);
     for (; rows > 0; rows -= height) {
       const Cursor cursor = rows > height ? rest.split_off(height) : rest;
       for (WeightBlock block = block_at(matrix, outputs.begin, 0);;) {
@@ -339,13 +421,8 @@ class ProductTask {
       const float* against =
           contiguous(rows.against[row], job_.against.column_stride, columns, nullptr, scratch_.row);
       float* column_sums = job_.column_sums + rows.group[row] * job_.outputs + block.outputs.begin;
-      const Sink sums_sink{column_sums, against, column_sums};
-      for_each_vector(columns,
-                      [&](Index at, auto part) { sums_sink.put(at, part.get(result + at), part); });
-      if (!job_.y.data) continue;
-      const Sink sink = sinks[row];
-      for_each_vector(columns,
-                      [&](Index at, auto part) { sink.put(at, part.get(result + at), part); });
+      Sink{column_sums, against, column_sums}.put_all(0, result, columns);
+      if (job_.y.data) sinks[row].put_all(0, result, columns);
     }
   }
 

@@ -59,21 +59,6 @@ LINSTACK_INLINE Words every_second(const std::uint32_t* words,
 #endif
 }
 
-// A bit for each lane in which a is less than b.
-LINSTACK_INLINE std::uint32_t lanes_below(Integers a, Integers b) {
-#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 8
-  return _mm256_movemask_ps(__m256(a < b));
-#elif defined(LINSTACK_X86_INTRINSICS)
-  return _mm512_cmplt_epi32_mask(__m512i(a), __m512i(b));
-#else
-  const Words bits = Words(a < b) & bit_of_each_lane();
-  std::uint32_t all = 0;
-  LINSTACK_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) all += bits[lane];
-  return all;
-#endif
-}
-
 LINSTACK_INLINE void words_to_bits(const std::uint32_t* words, Index values, std::uint64_t limit,
                                    std::uint8_t* bits) {
   constexpr std::uint32_t kHighBits = (1 << 21) - 1;
@@ -86,13 +71,13 @@ LINSTACK_INLINE void words_to_bits(const std::uint32_t* words, Index values, std
       const Words firsts =
           every_second(words + 2 * (at + lane), std::make_integer_sequence<int, kLanes>{});
       const Integers high = Integers(tempered(firsts) & kHighBits);
-      sixteen |= lanes_below(high, high_limit) << lane;
+      sixteen |= bits_of_lanes(high < high_limit) << lane;
       ties |= high == high_limit;
     }
     std::memcpy(bits + at / 8, &sixteen, sizeof sixteen);
   }
   // The second word decides for one value in two million.
-  if (!lanes_below(ties, Integers{})) return;
+  if (!bits_of_lanes(ties)) return;
   for (Index at = 0; at < values; ++at) {
     const std::uint64_t high = tempered(words[2 * at]) & kHighBits;
     if ((high << 32 | tempered(words[2 * at + 1])) < limit) bits[at / 8] |= 1 << at % 8;

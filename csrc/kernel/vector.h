@@ -1,4 +1,4 @@
-// SIMD vectors. Only partial loads and stores and one gather need an intrinsic.
+// SIMD vectors. Intrinsics stand only where the compilers have no plain way to say it.
 
 #define LINSTACK_ALWAYS __attribute__((always_inline))
 #define LINSTACK_INLINE inline LINSTACK_ALWAYS
@@ -11,6 +11,8 @@ constexpr int kLanes = LINSTACK_LANES;
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef float Oct __attribute__((vector_size(32)));
 typedef float Quad __attribute__((vector_size(16)));
+typedef std::int32_t Integers __attribute__((vector_size(sizeof(Vector))));
+typedef std::uint32_t Words __attribute__((vector_size(sizeof(Vector))));
 
 template <class V>
 struct __attribute__((packed, may_alias)) Unaligned {
@@ -65,6 +67,25 @@ LINSTACK_INLINE void store_first(float* target, Vector value, Index count) {
 
 constexpr float kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
+LINSTACK_INLINE Words bit_of_each_lane() {
+  return (Words{} + 1) << Words(__builtin_convertvector(load(kLaneNumbers), Integers));
+}
+
+// A bit for each lane in which a comparison holds.
+LINSTACK_INLINE std::uint32_t bits_of_lanes(Integers holds) {
+#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 8
+  return _mm256_movemask_ps(__m256(holds));
+#elif defined(LINSTACK_X86_INTRINSICS)
+  return _mm512_test_epi32_mask(__m512i(holds), __m512i(holds));
+#else
+  const Words bits = Words(holds) & bit_of_each_lane();
+  std::uint32_t all = 0;
+  LINSTACK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) all += bits[lane];
+  return all;
+#endif
+}
+
 // Loop bodies are written once over these two: a whole vector, and the end of a row.
 struct Whole {
   LINSTACK_INLINE Vector get(const float* source) const { return load(source); }
@@ -115,6 +136,35 @@ LINSTACK_INLINE Vector load_quads(const float* const* rows, Index at) {
   LINSTACK_UNROLL
   for (int lane = 0; lane < kLanes; lane += 4) store(lanes + lane, load<Quad>(rows[lane] + at));
   return load(lanes);
+#endif
+}
+
+LINSTACK_INLINE Vector load_into_each_quad(const float* source) {
+#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 8
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(source));
+#elif defined(LINSTACK_X86_INTRINSICS)
+  return _mm512_maskz_broadcast_f32x4(0xffff, load<Quad>(source));
+#else
+  const float* rows[kLanes];
+  std::fill_n(rows, kLanes, source);
+  return load_quads(rows, 0);
+#endif
+}
+
+// Keeps the compiler from adding the parts of an address anew in each load, which costs Intel's
+// processors a second operation.
+LINSTACK_INLINE const float* in_a_register(const float* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+// Makes the compiler finish these sums here. GCC would otherwise gather the additions of each sum,
+// which wait for each other, and keep the other sums waiting behind them.
+template <int Count>
+LINSTACK_INLINE void in_this_order([[maybe_unused]] Vector (&sums)[Count]) {
+#ifdef LINSTACK_X86_INTRINSICS
+  LINSTACK_UNROLL
+  for (int at = 0; at < Count; ++at) asm volatile("" : "+v"(sums[at]));
 #endif
 }
 

@@ -45,6 +45,7 @@ class Extension:
         self.check_generator = native.check_generator
         self.module_key = native.module_key
         self.still_holds = native.still_holds
+        self.sparse_blocks = native.sparse_blocks
 
 
 def _load() -> Extension | str:

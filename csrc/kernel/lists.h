@@ -1,0 +1,105 @@
+// Skips zeros with a list of the other values of each row.
+//
+// Each sum takes the same terms in the same order as in the dense tile, less those that are zero.
+// So the result is the same to the last bit, as long as the panel is finite.
+
+// The deepest panel of this width that fits.
+constexpr Index panel_depth(Index width) {
+  return std::min<Index>(kPanelFloats / width / 8 * 8, 128);
+}
+
+#ifdef LINSTACK_X86_INTRINSICS
+// For each byte, the positions of the bits that are set, a byte for each.
+constexpr std::array<std::uint64_t, 256> kSetBits = [] {
+  std::array<std::uint64_t, 256> all{};
+  for (int byte = 0; byte < 256; ++byte)
+    for (int bit = 7; bit >= 0; --bit)
+      if (byte >> bit & 1) all[byte] = all[byte] << 8 | bit;
+  return all;
+}();
+constexpr double kListingCost = 0.5;  // Cycles for each value, zero or not.
+#else
+constexpr double kListingCost = 2;
+#endif
+
+// The depth is cut into layers, each as deep as a panel. A row has a list in each layer.
+class Lists {
+ public:
+  // Loads limit the sweep, so it reads this many values and positions at once.
+  static constexpr Index kBatch = 4;
+
+  void start(Index rows, Index depth, Index layer_depth, bool keeps_zeros) {
+    rows_ = rows, keeps_zeros_ = keeps_zeros;
+    for (Index layer = 0; layer * layer_depth < depth; ++layer)
+      starts_[layer][0] = static_cast<std::uint32_t>(layer * (rows * layer_depth + kLine));
+  }
+
+  // The rows of each layer must come in order.
+  LINSTACK_INLINE void add(Index layer, Index row, const float* line, Index size) {
+    Index count = starts_[layer][row], k = 0;
+    const bool keeps_zeros = keeps_zeros_;
+#ifdef LINSTACK_X86_INTRINSICS
+    for (std::uint64_t offsets = 0; k + 8 <= size; k += 8, offsets += 0x0808080808080808) {
+      const Oct eight = load<Oct>(line + k);
+      const unsigned kept = _mm256_movemask_ps(__m256(eight != 0.f)) | 255 * keeps_zeros;
+      const __m256i order = _mm256_cvtepu8_epi32(_mm_loadu_si64(&kSetBits[kept]));
+      store(values_ + count, _mm256_permutevar8x32_ps(eight, order));
+      const std::uint64_t positions = kSetBits[kept] + offsets;
+      std::memcpy(positions_ + count, &positions, 8);
+      count += __builtin_popcount(kept);
+    }
+#endif
+    for (; k < size; ++k) {
+      values_[count] = line[k];
+      positions_[count] = static_cast<std::uint8_t>(k);
+      count += (line[k] != 0.f) | keeps_zeros;
+    }
+    // The padding is zeros, times the row of zeros that follows a panel.
+    store(values_ + count, Quad{});
+    std::memset(positions_ + count, static_cast<int>(size), kBatch);
+    starts_[layer][row + 1] = static_cast<std::uint32_t>((count + kBatch - 1) & -kBatch);
+  }
+
+  void sweep(Index layer, Flat panel, const Sums& into, Lookahead& lookahead) const {
+    std::fill_n(panel[panel.depth], panel.stride, 0.f);
+    with_constant<kMostUnits>(panel.stride / kUnit, [&](auto units) {
+      constexpr int kVectors = decltype(units)::value * kUnitVectors;
+      const auto add = [this, starts = starts_[layer], right = panel.data](
+                           Index row, Vector(&sums)[kVectors]) LINSTACK_ALWAYS {
+        for (Index at = starts[row], end = starts[row + 1]; at < end; at += kBatch)
+          add_batch(at, right, sums);
+      };
+      into.sinks ? sweep_rows<kVectors, 3, true>(rows_, into, lookahead, add)
+                 : sweep_rows<kVectors, 3, false>(rows_, into, lookahead, add);
+    });
+  }
+
+ private:
+  template <int Vectors>
+  LINSTACK_INLINE void add_batch(Index at, const float* panel, Vector (&sums)[Vectors]) const {
+    std::uint64_t positions = load_bits<std::uint32_t>(positions_ + at);
+    const Vector values = load_into_each_quad(values_ + at);
+    const auto add = [&](Vector value) LINSTACK_ALWAYS {
+      const float* right = in_a_register(panel + (positions & 255) * Vectors * kLanes);
+      positions >>= 8;
+      LINSTACK_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[v] += value * load(right + v * kLanes);
+      in_this_order(sums);
+    };
+    add(shuffle<0, 0, 0, 0>(values, values));
+    add(shuffle<1, 1, 1, 1>(values, values));
+    add(shuffle<2, 2, 2, 2>(values, values));
+    add(shuffle<3, 3, 3, 3>(values, values));
+  }
+
+  static constexpr Index kShallowest = panel_depth(kMostUnits * kUnit);
+  static constexpr Index kMostLayers = ceil_div(kBlockDepth, kShallowest);
+  // The last store of a layer may reach past its last list.
+  static constexpr Index kCapacity = kSparseRows * kBlockDepth + kMostLayers * kLine;
+
+  alignas(64) float values_[kCapacity];
+  alignas(64) std::uint8_t positions_[kCapacity];
+  std::uint32_t starts_[kMostLayers][kSparseRows + 1];
+  Index rows_;
+  bool keeps_zeros_;
+};
