@@ -1,7 +1,6 @@
 // Which instruction sets this build holds, and which of them this processor runs.
 #pragma once
 
-#include <array>
 #include <cstring>
 #include <limits>
 #include <utility>

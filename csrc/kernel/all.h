@@ -24,6 +24,7 @@
 #include "strips.h"
 #include "activations.h"
 #include "dropout.h"
+#include "gates.h"
 #include "twister.h"
 #include "row_steps.h"
 // clang-format on

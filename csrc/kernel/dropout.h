@@ -53,6 +53,7 @@ __attribute__((noinline)) void drop_by_seed(Area area, Strip y, Strip factors, S
 // The factors of the values that follow a mask's bit number `first`.
 class MaskedRow {
  public:
+  MaskedRow() = default;
   LINSTACK_INLINE MaskedRow(const std::uint8_t* mask, Index first, float factor)
       : bytes_(mask + first / 8), lanes_(bit_of_each_lane() << first % 8), factor_(splat(factor)) {}
 
@@ -67,18 +68,6 @@ class MaskedRow {
   Words lanes_;
   Vector factor_;
 };
-
-// The rows are numbered as in `drop_by_seed`.
-__attribute__((noinline)) void drop_by_mask(Area area, Strip y, Strip x, const Step& step,
-                                            Index number) {
-  const float factor = survivors_factor(step.number);
-  for (Index row = 0; row < area.rows; ++row) {
-    const MaskedRow mask(step.mask, (number + row * step.row_spacing) * area.width, factor);
-    area.along<1>(row, [&](Index at, auto part) LINSTACK_ALWAYS {
-      part.put(y[row] + at, part.get(x[row] + at) * mask.factors(at));
-    });
-  }
-}
 
 // A dropout by itself, on contiguous values.
 void drop_task(Address y, Address x, Range values, const std::uint8_t* bits, float factor) {

@@ -9,15 +9,19 @@ constexpr Index panel_depth(Index width) {
 }
 
 #ifdef LINSTACK_X86_INTRINSICS
-// For each byte, the positions of the bits that are set, a byte for each.
-constexpr std::array<std::uint64_t, 256> kSetBits = [] {
-  std::array<std::uint64_t, 256> all{};
-  for (int byte = 0; byte < 256; ++byte)
-    for (int bit = 7; bit >= 0; --bit)
-      if (byte >> bit & 1) all[byte] = all[byte] << 8 | bit;
-  return all;
-}();
-constexpr double kListingCost = 0.5;  // Cycles for each value, zero or not.
+// For each byte, the positions of the bits that are set.
+struct SetBits {
+  alignas(32) std::uint32_t words[256][8] = {};
+  std::uint64_t bytes[256] = {};
+
+  constexpr SetBits() {
+    for (int byte = 0; byte < 256; ++byte)
+      for (std::uint64_t bit = 0, count = 0; bit < 8; ++bit)
+        if (byte >> bit & 1) words[byte][count] = bit, bytes[byte] |= bit << 8 * count++;
+  }
+};
+constexpr SetBits kSetBits;
+constexpr double kListingCost = 0.8;  // Cycles for each value, zero or not.
 #else
 constexpr double kListingCost = 2;
 #endif
@@ -39,15 +43,9 @@ class Lists {
     Index count = starts_[layer][row], k = 0;
     const bool keeps_zeros = keeps_zeros_;
 #ifdef LINSTACK_X86_INTRINSICS
-    for (std::uint64_t offsets = 0; k + 8 <= size; k += 8, offsets += 0x0808080808080808) {
-      const Oct eight = load<Oct>(line + k);
-      const unsigned kept = _mm256_movemask_ps(__m256(eight != 0.f)) | 255 * keeps_zeros;
-      const __m256i order = _mm256_cvtepu8_epi32(_mm_loadu_si64(&kSetBits[kept]));
-      store(values_ + count, _mm256_permutevar8x32_ps(eight, order));
-      const std::uint64_t positions = kSetBits[kept] + offsets;
-      std::memcpy(positions_ + count, &positions, 8);
-      count += __builtin_popcount(kept);
-    }
+    for (; k + 32 <= size; k += 32) count = add_eights<4>(count, line, k, keeps_zeros);
+    if (k + 16 <= size) count = add_eights<2>(count, line, k, keeps_zeros), k += 16;
+    if (k + 8 <= size) count = add_eights<1>(count, line, k, keeps_zeros), k += 8;
 #endif
     for (; k < size; ++k) {
       values_[count] = line[k];
@@ -75,6 +73,27 @@ class Lists {
   }
 
  private:
+#ifdef LINSTACK_X86_INTRINSICS
+  // Stores that take turns between two arrays are slower than one array's and then the other's.
+  template <int Count>
+  LINSTACK_INLINE Index add_eights(Index count, const float* line, Index k, bool keeps_zeros) {
+    unsigned kept[Count];
+    float* values = values_ + count;
+    LINSTACK_UNROLL
+    for (int at = 0; at < Count; values += __builtin_popcount(kept[at++])) {
+      const Oct eight = load<Oct>(line + k + 8 * at);
+      kept[at] = _mm256_movemask_ps(__m256(eight != 0.f)) | 255 * keeps_zeros;
+      store(values, _mm256_permutevar8x32_ps(eight, load_bits<__m256i>(kSetBits.words[kept[at]])));
+    }
+    LINSTACK_UNROLL
+    for (int at = 0; at < Count; count += __builtin_popcount(kept[at++])) {
+      const std::uint64_t positions = kSetBits.bytes[kept[at]] + (k + 8 * at) * 0x0101010101010101;
+      std::memcpy(positions_ + count, &positions, 8);
+    }
+    return count;
+  }
+#endif
+
   template <int Vectors>
   LINSTACK_INLINE void add_batch(Index at, const float* panel, Vector (&sums)[Vectors]) const {
     std::uint64_t positions = load_bits<std::uint32_t>(positions_ + at);

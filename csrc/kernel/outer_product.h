@@ -219,9 +219,13 @@ class OuterProductTask {
     }
   }
 
+  const Pointer* rows_of(const Side& side, const RowBatch& batch) const {
+    return &side == &down_ ? batch.down : batch.across;
+  }
+
   // The batch's rows of one side, as a factor.
   Factor lines_of(const Side& side, const RowBatch& batch, Line* lines) const {
-    const Pointer* rows = &side == &down_ ? batch.down : batch.across;
+    const Pointer* rows = rows_of(side, batch);
     for (Index k = 0; k < batch.count; ++k)
       lines[k] = {rows[k], scale_for(side, batch.group[k], {0, 0})};
     return {false, side.rows.column_stride, lines, {}, 0, side.columns.begin};
@@ -238,7 +242,9 @@ class OuterProductTask {
       const Index size = side->columns.size(), chunks = ceil_div(size, kSparseRows);
       const SparseCosts costs{ceil_div(size, chunks), batch.count, other->columns.size(), true,
                               side == &across_};
-      if (!costs.is_worth_a_look()) continue;
+      const Index stride = side->rows.column_stride;
+      const Address first = rows_of(*side, batch)[0] + side->columns.begin * stride;
+      if (!costs.is_worth_a_look() || !has_zeros(first, stride, size, scratch)) continue;
       Choice choice = choose_skipping(lines_of(*side, batch, scratch.left), batch.count, size,
                                       side->rows.is_gradient, costs, scratch);
       choice.cycles *= chunks;

@@ -117,6 +117,9 @@ class ProductTask {
   }
 
   Skipping skipping_for(Cursor cursor, Index rows) const {
+    const Address first = job_.x.at(Cursor(cursor).take(1), 0);
+    if (!has_zeros(first, job_.x.column_stride, job_.inputs, scratch_.sparse))
+      return Skipping::kNone;
     return choose_skipping(lines_of(cursor), rows, job_.inputs, job_.x.is_gradient, costs_of(rows),
                            scratch_.sparse)
         .skipping;

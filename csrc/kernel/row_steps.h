@@ -16,11 +16,11 @@ struct RowScratch {
 };
 static_assert(sizeof(RowScratch) <= kScratchBytes);
 
-// One loop over a strip. That of a norm takes in a following scale and shift, and that of a scale
-// a following shift. The numbers are positions of steps, or -1.
+// One loop over a strip. That of a norm takes in a following scale and shift, and that of a gate
+// all its steps. The numbers are positions of steps, or -1.
 struct Sweep {
-  Kind kind;
-  int step, scale, shift;
+  bool is_gate;
+  int step, scale = -1, shift = -1, relu = -1, dropout = -1, last_scale = -1;
 };
 
 template <bool kBackward>
@@ -35,15 +35,17 @@ class RowStepsTask {
       const auto take = [&](Kind kind) {
         return at < job.count && job.steps[at].kind == kind ? at++ : -1;
       };
-      Sweep& sweep = sweeps_[count_] = {job.steps[at].kind, at, -1, -1};
-      const bool is_affine = sweep.kind == Kind::kScale || sweep.kind == Kind::kShift;
-      at += !is_affine;
-      if (!is_affine && sweep.kind != Kind::kNorm) continue;
+      Sweep& sweep = sweeps_[count_] = {false, at};
+      const bool is_norm = take(Kind::kNorm) >= 0;
       sweep.scale = take(Kind::kScale);
       sweep.shift = take(Kind::kShift);
+      if (is_norm) continue;
+      sweep.relu = take(Kind::kRelu);
+      sweep.dropout = take(Kind::kMaskedDropout);
+      sweep.last_scale = take(Kind::kScale);
+      sweep.is_gate = at > sweep.step;
+      at += !sweep.is_gate;
     }
-    while (first_changer_ < count_ && sweeps_[first_changer_].kind == Kind::kShift)
-      ++first_changer_;
   }
 
   void run() {
@@ -74,11 +76,18 @@ class RowStepsTask {
     return step >= 0 && job_.sums[step] ? scratch_.sums + step * (padded_ + kLine) : nullptr;
   }
 
-  Affine affine_of(const Sweep& sweep) const {
+  Affine affine_of(int scale, int shift) const {
     const auto vectors = [&](int at) {
       return at < 0 ? nullptr : job_.steps[at].vectors + job_.steps[at].vector_at(group_);
     };
-    return {vectors(sweep.scale), vectors(sweep.shift), sums_of(sweep.scale), sums_of(sweep.shift)};
+    return {vectors(scale), vectors(shift), sums_of(scale), sums_of(shift)};
+  }
+  Affine affine_of(const Sweep& sweep) const { return affine_of(sweep.scale, sweep.shift); }
+
+  Gate gate_of(const Sweep& sweep) const {
+    const Step* dropout = sweep.dropout < 0 ? nullptr : job_.steps + sweep.dropout;
+    return {affine_of(sweep), sweep.relu >= 0, dropout, dropout ? first_number(*dropout) : 0,
+            affine_of(sweep.last_scale, -1)};
   }
 
   Address start_of(const Rows& rows) const {
@@ -104,7 +113,8 @@ class RowStepsTask {
     const bool ends_group = row_ + rows_ == block.rows.end && group_ + 1 < block.groups.end;
     if constexpr (kBackward) add(job_.dx), add(job_.y);
     add(ends_group ? from(job_.x, 1, block.rows.begin - row_) : from(job_.x, 0, rows_));
-    add(kBackward ? job_.dy : job_.y);
+    // The first loop cannot fetch ahead what it touches itself.
+    if (count_ > 1) add(kBackward ? job_.dy : job_.y);
   }
 
   // For one loop, which fetches one of the upcoming strips.
@@ -126,8 +136,8 @@ class RowStepsTask {
     return row_ * step.row_spacing + group_ * step.group_spacing;
   }
 
-  void multiply(Strip out, Strip in, Strip factors) {
-    combine(area(), out, in, factors, [&](Vector a, Vector b) LINSTACK_ALWAYS { return a * b; });
+  bool writes_y_going_back() const {
+    return kBackward && sweeps_[count_ - 1].is_gate && holds_floats(job_.y);
   }
 
   void forward() {
@@ -135,7 +145,7 @@ class RowStepsTask {
     for (int at = 0; at < count_; ++at) {
       const bool is_last = at + 1 == count_;
       const Strip out = is_last && holds_floats(job_.y) ? strip_of(job_.y) : results_of(at);
-      apply(at, inputs_[at] = in, out, !is_last || !!job_.y.data);
+      apply(at, inputs_[at] = in, out, !is_last || (job_.y.data && !writes_y_going_back()));
       in = out;
     }
     if (job_.y.data.is_bfloat16()) round_into(job_.y, in);
@@ -146,18 +156,17 @@ class RowStepsTask {
     const Step& step = job_.steps[sweep.step];
     const Strip slopes = slopes_of(at);
     const float option = static_cast<float>(step.number);
-    switch (sweep.kind) {
+    if (sweep.is_gate) {
+      if (is_result_read) gate_forward(area(), out, in, gate_of(sweep));
+      return;
+    }
+    switch (step.kind) {
       case Kind::kNorm:
         find_moments(area(), scratch_.moments[at], in, option);
         if (is_result_read) norm_forward(area(), out, in, scratch_.moments[at], affine_of(sweep));
         return;
-      case Kind::kMaskedDropout:
-        return drop_by_mask(area(), out, in, step, first_number(step));
       case Kind::kSeededDropout:
         return drop_by_seed<kBackward>(area(), out, slopes, in, step, first_number(step));
-      case Kind::kRelu:
-        return combine(area(), out, in, in,
-                       [&](Vector x, Vector) LINSTACK_ALWAYS { return x < 0.f ? Vector{} : x; });
       case Kind::kLeakyRelu:
         return activate<Kind::kLeakyRelu, kBackward>(area(), out, slopes, in, option);
       case Kind::kElu:
@@ -172,10 +181,8 @@ class RowStepsTask {
         return activate<Kind::kMish, kBackward>(area(), out, slopes, in, option);
       case Kind::kTanh:
         return activate<Kind::kTanh, kBackward>(area(), out, slopes, in, option);
-      case Kind::kRamp:
-        return ramp(area(), out, in, step.vectors + 4 * step.vector_at(group_));
       default:
-        if (is_result_read) affine_forward(area(), out, in, affine_of(sweep));
+        return ramp(area(), out, in, step.vectors + 4 * step.vector_at(group_));
     }
   }
 
@@ -183,30 +190,18 @@ class RowStepsTask {
     Strip gradient = readable(job_.dy, own(1));
     for (int at = count_ - 1; at >= 0; --at) {
       const Sweep& sweep = sweeps_[at];
-      if (sweep.kind == Kind::kShift) {
-        if (sums_of(sweep.shift))
-          affine_backward<false>(area(), {}, gradient, {}, affine_of(sweep));
-        continue;
-      }
-      const Strip out = at == first_changer_ && holds_floats(job_.dx) ? strip_of(job_.dx) : own(1);
-      if (sweep.kind == Kind::kScale) {
-        affine_backward<true>(area(), out, gradient, inputs_[at], affine_of(sweep));
-      } else if (sweep.kind == Kind::kNorm) {
+      const Strip out = at == 0 && holds_floats(job_.dx) ? strip_of(job_.dx) : own(1);
+      if (sweep.is_gate) {
+        const Strip y = at + 1 == count_ && writes_y_going_back() ? strip_of(job_.y) : Strip{};
+        gate_backward(area(), out, gradient, inputs_[at], y, gate_of(sweep));
+      } else if (job_.steps[sweep.step].kind == Kind::kNorm) {
         norm_backward(area(), out, gradient, inputs_[at], scratch_.moments[at], affine_of(sweep));
-      } else if (sweep.kind == Kind::kRelu) {
-        combine(area(), out, gradient, inputs_[at],
-                [&](Vector dy, Vector x) LINSTACK_ALWAYS { return x <= 0.f ? Vector{} : dy; });
-      } else if (sweep.kind == Kind::kMaskedDropout) {
-        const Step& step = job_.steps[sweep.step];
-        drop_by_mask(area(), out, gradient, step, first_number(step));
       } else {
-        multiply(out, gradient, slopes_of(at));
+        multiply_strips(area(), out, gradient, slopes_of(at));
       }
       gradient = out;
     }
-    if (job_.dx.data.is_bfloat16()) return round_into(job_.dx, gradient);
-    if (job_.dx.data && gradient.data != strip_of(job_.dx).data)
-      affine_forward(area(), strip_of(job_.dx), gradient, {});
+    if (job_.dx.data.is_bfloat16()) round_into(job_.dx, gradient);
   }
 
   void clear_sums() const {
@@ -226,11 +221,10 @@ class RowStepsTask {
   Index height_;
   Sweep sweeps_[kMostRowSteps];
   int count_ = 0;
-  int first_changer_ = 0;  // The first sweep that changes the gradient. It writes dx.
   Index group_ = 0, row_ = 0, rows_ = 0;  // The current strip.
   Strip upcoming_[4];
   int upcoming_count_ = 0;
-  Strip inputs_[kMostRowSteps];
+  Strip inputs_[kMostRowSteps] = {};
 };
 
 void row_steps_task(const RowSteps& job, void* scratch) {

@@ -30,7 +30,7 @@ struct SparseCosts {
   bool transposes_left, transposes_results;
 
   double by_tiles() const {
-    return 1.12 * rows * depth * ceil_div(columns, kLanes) / 2 + 0.3 * depth * columns;
+    return 1.06 * rows * depth * ceil_div(columns, kLanes) / 2 + 0.3 * depth * columns;
   }
 
   double by_lists(double nonzero_share) const {
@@ -44,7 +44,7 @@ struct SparseCosts {
 
   double by_tables() const {
     const double vectors = round_up(columns, Tables::kColumns) / kLanes;
-    return (0.14 * kListedCost * rows + 5) * round_up(depth, Tables::kDepth) * vectors +
+    return (0.16 * kListedCost * rows + 6) * round_up(depth, Tables::kDepth) * vectors +
            0.6 * rows * depth + copies();
   }
 
@@ -55,7 +55,7 @@ struct SparseCosts {
 
  private:
   double copies() const {
-    return (0.7 * depth + 0.6 * transposes_results * rows * ceil_div(depth, kBlockDepth)) * columns;
+    return (0.8 * depth + 0.9 * transposes_results * rows * ceil_div(depth, kBlockDepth)) * columns;
   }
 };
 
@@ -64,6 +64,19 @@ struct Choice {
   double cycles;
 };
 
+inline Index count_nonzeros(const float* values, Index size) {
+  Integers counts{};
+  for_each_vector(size, [&](Index at, auto part) { counts -= part.get(values + at) != 0.f; });
+  return static_cast<Index>(sum_lanes(__builtin_convertvector(counts, Vector)));
+}
+
+// A glance at the first line of a block, which is all that a dense one pays.
+inline bool has_zeros(Address line, Index stride, Index size, SparseScratch& scratch) {
+  size = std::min<Index>(size, 128);
+  return count_nonzeros(contiguous(line, stride, size, nullptr, scratch.buffers.lines[0]), size) <
+         size;
+}
+
 // Looks at a few of the lines of a left factor, of which there are `count`, each of `size` numbers.
 inline Choice choose_skipping(const Factor& left, Index count, Index size, bool is_gradient,
                               const SparseCosts& costs, SparseScratch& scratch) {
@@ -71,13 +84,13 @@ inline Choice choose_skipping(const Factor& left, Index count, Index size, bool 
   const Index samples = std::min<Index>(count, best.cycles < 400000 ? 4 : 8);
   const Index length = std::min(size, kBlockDepth);
   float* const buffer = scratch.buffers.lines[0];
-  Integers counts{};
+  double nonzeros = 0;
   for (Index sample = 0; sample < samples; ++sample) {
     const Index first = (size - length) * sample / samples;
-    const float* line = left.read(count * sample / samples, {first, first + length}, buffer);
-    for_each_vector(length, [&](Index at, auto part) { counts -= part.get(line + at) != 0.f; });
+    nonzeros += count_nonzeros(left.read(count * sample / samples, {first, first + length}, buffer),
+                               length);
   }
-  const double share = sum_lanes(__builtin_convertvector(counts, Vector)) / (samples * length);
+  const double share = nonzeros / (samples * length);
   if (const double cycles = costs.by_lists(share); cycles < best.cycles)
     best = {Skipping::kLists, cycles};
   if (is_gradient && costs.by_tables() < best.cycles &&

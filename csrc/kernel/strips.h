@@ -44,15 +44,13 @@ LINSTACK_INLINE Quad sum_each(const Vector (&sums)[Rows]) {
   return sum_lanes(sums[0]) - Quad{};
 }
 
-// out = formula(a, b), place by place.
-template <class Formula>
-__attribute__((noinline)) void combine(Area area, Strip out, Strip a, Strip b, Formula formula) {
+__attribute__((noinline)) void multiply_strips(Area area, Strip out, Strip a, Strip b) {
   for_each_quad(area.rows, [&](Index first, auto count) LINSTACK_ALWAYS {
     area.along<decltype(count)::value>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
       LINSTACK_UNROLL
       for (int row = 0; row < decltype(count)::value; ++row)
         part.put(out[first + row] + at,
-                 formula(part.get(a[first + row] + at), part.get(b[first + row] + at)));
+                 part.get(a[first + row] + at) * part.get(b[first + row] + at));
     });
   });
 }
@@ -68,46 +66,13 @@ struct Affine {
   }
   template <class Part>
   LINSTACK_INLINE Vector shift_at(Index at, Part part) const {
-    return shift ? part.get(shift + at) : Vector{};
+    return shift ? part.get(shift + at) : splat(-0.f);  // Adding 0 would turn -0 into 0.
   }
   LINSTACK_INLINE void add(Index at, Vector for_scale, Vector for_shift) const {
     if (scale_sums) store(scale_sums + at, load(scale_sums + at) + for_scale);
     if (shift_sums) store(shift_sums + at, load(shift_sums + at) + for_shift);
   }
 };
-
-__attribute__((noinline)) void affine_forward(Area area, Strip y, Strip x, Affine affine) {
-  for_each_quad(area.rows, [&](Index first, auto count) LINSTACK_ALWAYS {
-    area.along<decltype(count)::value>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
-      const Vector scale = affine.scale_at(at, part), shift = affine.shift_at(at, part);
-      LINSTACK_UNROLL
-      for (int row = 0; row < decltype(count)::value; ++row)
-        part.put(y[first + row] + at, part.get(x[first + row] + at) * scale + shift);
-    });
-  });
-}
-
-// Without `kWrites`, there is no scale, so dx is dy.
-template <bool kWrites>
-__attribute__((noinline)) void affine_backward(Area area, Strip dx, Strip dy, Strip x,
-                                               Affine affine) {
-  for_each_quad(area.rows, [&](Index first, auto count) LINSTACK_ALWAYS {
-    area.along<decltype(count)::value>(first, [&](Index at, auto part) LINSTACK_ALWAYS {
-      const Vector scale = affine.scale_at(at, part);
-      Vector for_scale{}, for_shift{};
-      LINSTACK_UNROLL
-      for (int row = 0; row < decltype(count)::value; ++row) {
-        const Vector gradient = part.get(dy[first + row] + at);
-        for_shift += gradient;
-        if constexpr (kWrites) {
-          for_scale += gradient * part.get(x[first + row] + at);
-          part.put(dx[first + row] + at, gradient * scale);
-        }
-      }
-      affine.add(at, for_scale, for_shift);
-    });
-  });
-}
 
 struct Moments {
   float mean, inverse_deviation;

@@ -126,7 +126,7 @@ KINDS = ["stacked", "transposed", "rank-1"]
 )
 def test_the_values_choose_the_method(cpu_tile, kind, zeros_in, wanted, expected):
     function, _, parameters, x, dy = _layer(kind)
-    x = {"x": with_zeros(x, MOSTLY), "x as if below a head": below_a_head(x, 0)}.get(zeros_in, x)
+    x = {"x": with_zeros(x, MOSTLY), "x as if below a head": below_a_head(x, 0.1)}.get(zeros_in, x)
     dy = {"dy": with_zeros(dy, MOSTLY), "dy below a head": below_a_head(dy, 0.3)}.get(zeros_in, dy)
     x.requires_grad_(wanted in ("x", "both"))
     parameters[0].requires_grad_(wanted in ("weight", "both"))
@@ -202,8 +202,11 @@ def test_tables_neither_overflow_nor_underflow(cpu_tile, name, scale):
 def test_one_entry_off_the_outer_product_counts(cpu_tile, change, place):
     function, _, (weight, bias), x, dy = _layer("stacked")
     dy = below_a_head(dy, 0)
+    dy[..., 5] = 0
     dy[place] *= 1 + change
-    dx = results(function, (x, torch.eye(256).expand_as(weight), bias), dy)[1]
+    with methods_used() as used:
+        dx = results(function, (x, torch.eye(256).expand_as(weight), bias), dy)[1]
+    assert "tables" in used
     torch.testing.assert_close(dx, dy, rtol=1e-6, atol=0)
 
 
