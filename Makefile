@@ -114,7 +114,7 @@ sanitize sanitize-quick: setup
 		$(PYTEST) $(WORKERS) --capture=sys -k '$(ON_THE_KERNEL) and not $(ABOUT_MEMORY)' \
 		tests/arguments tests/fusing tests/accelerate/test_fast_dropout.py \
 		tests/accelerate/test_embeddings.py \
-		$(patsubst %,tests/backends/test_%.py,values limits bfloat16 masks sanitizers)
+		$(patsubst %,tests/backends/test_%.py,values limits bfloat16 masks zeros kept_terms sanitizers)
 
 lint: setup
 	$(BIN)/ruff check .

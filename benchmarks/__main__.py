@@ -23,6 +23,7 @@ _PROGRAMS = {
     "gpu-counts": ".gpu.counts",
     "builds": ".builds",
     "random": ".worst_cases",
+    "trained": ".trained",
 }
 _LEGEND = (
     "Pairs are forward / train. A peer's column is its time over linstack's: above 1, linstack "

@@ -112,11 +112,10 @@ void product_backward(const Kernels& kernels, const Call& call, Rows dy, const G
 
 // `result` is y or its gradient.
 Reduction reduction_of(const Call& call, const Tensor& result) {
-  const Index rows = call.grouping.total, results = result.sizes[0];
-  result.expect_shape({results, call.outputs});
+  const Index rows = call.grouping.total;
+  const Index results = call.is_stacked() ? call.x_tensor.sizes[0] : result.sizes[0];
   expect_sense(result.count() > 0 && call.x_tensor.count() > 0 && rows % results == 0 &&
-               (call.is_stacked() ? results == call.x_tensor.sizes[0] : !!call.grouping.starts) &&
-               !call.has_scales);
+               (call.is_stacked() || call.grouping.starts) && !call.has_scales);
   Reduction job{};
   job.grouping = call.grouping;
   job.inputs = call.inputs;
@@ -129,10 +128,19 @@ Reduction reduction_of(const Call& call, const Tensor& result) {
   return job;
 }
 
+// Below its results, the y of a logsumexp may have a row for each term.
+void set_y(Reduction& job, const Tensor& y) {
+  const Index rows = job.grouping.total, results = rows / job.terms;
+  const bool has_terms = job.logsumexp && y.sizes[0] > results;
+  job.y = y.dense_floats({results + has_terms * rows, job.outputs});
+  if (has_terms) job.kept = job.y + results * job.outputs;
+}
+
 // Each term of a sum has the gradient of its result, so this is a product's backward pass.
 void sum_backward(const Kernels& kernels, const Call& call, const Tensor& dy,
                   const Gradients& into) {
   const Reduction job = reduction_of(call, dy);
+  dy.expect_shape({job.grouping.total / job.terms, job.outputs});
   std::vector<Index> offsets(call.is_stacked() ? 0 : job.grouping.total);
   for (Index row = 0; row < static_cast<Index>(offsets.size()); ++row)
     offsets[row] = row / job.terms * dy.strides[0];
@@ -146,7 +154,8 @@ void logsumexp_backward(const Kernels& kernels, const Call& call, const Tensor& 
   Reduction job = reduction_of(call, dy);
   const Index rows = job.grouping.total, groups = job.grouping.groups;
   expect_sense(y && !(job.grouping.starts && job.grouping.count(groups)));
-  job.y = y.dense_floats({dy.sizes[0], job.outputs});
+  dy.expect_shape({rows / job.terms, job.outputs});
+  set_y(job, y);
   job.dy = {dy.data, 0, dy.strides[0], dy.strides[1]};
   job.x_grad = call.is_stacked() ? into.x.dense({rows / groups, groups, job.inputs})
                                  : into.x.dense({rows, job.inputs});
@@ -169,7 +178,8 @@ void forward(const Kernels& kernels, const Call& call, const Tensor& y) {
     return run_into(kernels, job, call, y);
   }
   Reduction job = reduction_of(call, y);
-  job.y = y.dense_floats({y.sizes[0], job.outputs});
+  set_y(job, y);
+  ask_for_huge_pages(y.data, y.count());
   run(kernels, job);
 }
 

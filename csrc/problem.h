@@ -159,6 +159,7 @@ struct Reduction {
   Weights weights;
   const float* bias;
   float *y, *exp_sums;  // The forward logsumexp works in the second, which is as large as y.
+  float* kept;  // If set, it holds z from the forward pass to the backward, sorted by group.
   Address x_grad, weight_grad, bias_grad;  // A task gets the first two as floats.
   bool transposes_weight_grad;             // Each of its matrices is then (inputs, outputs).
 };

@@ -132,7 +132,7 @@ void run(const Kernels& kernels, Reduction job) {
 
   const WeightCopies copies(job);
   const Index x_floats = job.x_grad ? rows * job.inputs : 0;
-  const int products = 1 + !!job.x_grad + !!job.weight_grad;
+  const int products = !(backward && job.kept) + !!job.x_grad + !!job.weight_grad;
   const auto cost = [&](const Grid& grid) {
     const Extent task = grid.task_extent();
     const double task_rows = task.groups * task.rows;

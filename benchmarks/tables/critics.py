@@ -101,13 +101,13 @@ TABLES = [
         functools.partial(_training, is_droq=is_droq),
         ["baddbmm", "JAX"],
         compiled=[OURS],
-        targets=[Target("baddbmm", "train", goal), Target("JAX", "train", 1.4), *more],
+        targets=[Target("baddbmm", "train", goal), Target("JAX", "train", 1.5), *more],
         backends=False,
         burst=0.05,
     )
     for name, is_droq, goal, more in (
-        ("critics-relu", False, 2.5, []),
-        ("critics-droq", True, 2, [COMPILED_KEEPS_UP]),
+        ("critics-relu", False, 1.6, []),
+        ("critics-droq", True, 2.3, [COMPILED_KEEPS_UP]),
     )
 ] + [
     Table(

@@ -112,7 +112,7 @@ def _layer_norm(shape: Shape, like: dict[str, Any]) -> Case:
 
 COMPILED_KEEPS_UP = Target(OURS, "train", 0.95, remark="eager over compiled", ours=COMPILED)
 _NEVER_SLOWER = [Target("plain", mode, 1, every_shape=True) for mode in ("forward", "train")]
-_TABM_GOALS = [Target("plain", "train", 2.1), Target(FAST_DROPOUT, "train", 0.88)]
+_TABM_GOALS = [Target("plain", "train", 3), Target(FAST_DROPOUT, "train", 0.88)]
 _SINGLE_SHAPES = [
     (1, 8, 16, 1),
     (1, 17, 256, 256, 6),

@@ -1,6 +1,6 @@
 // One task of a Reduction. z exists only as a chunk that stays in cache: the product writes it, and
 // it is either reduced into y or, for a logsumexp, turned into its gradient and multiplied twice
-// more.
+// more. If the job keeps z, the forward product writes it there, and the backward pass has none.
 
 constexpr Index kChunkRows = 256, kChunkStride = kChunkColumns + kLine;
 constexpr int kBundle = 4;
@@ -13,6 +13,7 @@ struct Chunk {
   Index starts[kChunkRows + 1], order[kChunkRows];
   Index result[kChunkRows];  // the row of y
   Index x_offsets[kChunkRows], x_grad_offsets[kChunkRows], z_offsets[kChunkRows];
+  Index kept_offsets[kChunkRows];
   alignas(64) float z[kChunkRows][kChunkStride];
 
   Grouping grouping() const { return {groups, 0, count, order, starts}; }
@@ -57,7 +58,7 @@ class ReductionTask {
     }
     for_each_chunk([&](bool) {
       compute_z();
-      for (Index row = 0; row < chunk_.count; ++row) reduce(chunk_.z[row], chunk_.result[row]);
+      for (Index row = 0; row < chunk_.count; ++row) reduce(z_of(row), chunk_.result[row]);
     });
     for (Index n = results_.begin; job_.logsumexp && n < results_.end; ++n) {
       float *y = row_of(job_.y, n), *sums = row_of(job_.exp_sums, n);
@@ -100,15 +101,22 @@ class ReductionTask {
     for (Index group = task_.groups.begin; bias_grad_ && group < task_.groups.end; ++group)
       std::fill_n(row_of(bias_grad_, group), block_.size(), 0.);
     for_each_chunk([&](bool first) {
-      compute_z();
-      for (Index row = 0; row < chunk_.count; ++row) to_gradient(chunk_.z[row], chunk_.result[row]);
+      if (!job_.kept) compute_z();
+      for (Index row = 0; row < chunk_.count; ++row) to_gradient(row);
       if (bias_grad_) add_to_bias_grad();
       if (job_.x_grad) add_to_x_grad();
       if (job_.weight_grad) add_to_weight_grad(job_.weights.shared ? !first : chunk_.continues);
     });
   }
 
-  void to_gradient(float* z, Index n) const {
+  const float* z_of(Index row) const {
+    return job_.kept ? job_.kept + chunk_.kept_offsets[row] + block_.begin : chunk_.z[row];
+  }
+
+  void to_gradient(Index row) const {
+    const Index n = chunk_.result[row];
+    const float *z = z_of(row), *later = z_of(std::min(row + 3, chunk_.count - 1));
+    float* const gradient = chunk_.z[row];
     const float* dy = contiguous(job_.dy.at({0, 0, n, 1}, block_.begin), job_.dy.column_stride,
                                  block_.size(), nullptr, scratch_.row);
     const float* y = row_of(job_.y, n);
@@ -119,12 +127,13 @@ class ReductionTask {
       for (Index v = 0, at = first; v < kCount; ++v, at += kLanes) {
         // Where every term is -inf, each gets a gradient of zero.
         const Vector total = part.get(y + at);
+        if (v * kLanes % kLine == 0) __builtin_prefetch(later + at);
         shares[v] = part.get(z + at) - (total == -kInfinity ? splat(0) : total);
       }
       exp_of_negative(shares);
       LINSTACK_UNROLL
       for (Index v = 0, at = first; v < kCount; ++v, at += kLanes)
-        store(z + at, part.get(dy + at) * shares[v]);
+        store(gradient + at, part.get(dy + at) * shares[v]);
     };
     for_each_bundle<kBundle>(block_.size(), weigh);
   }
@@ -155,6 +164,8 @@ class ReductionTask {
                                  : group * job_.x.segment_stride + position * job_.x.row_stride;
     chunk_.x_grad_offsets[at] = row * job_.inputs;
     chunk_.z_offsets[at] = at * kChunkStride - block_.begin;
+    chunk_.kept_offsets[at] =
+        (order ? position : group * job_.grouping.run + position) * job_.outputs;
   }
 
   // Calls body(whether it is the first) for each chunk. Every group is in one, with or without
@@ -201,7 +212,7 @@ class ReductionTask {
     product.inputs = job_.inputs;
     product.outputs = job_.outputs;
     product.x = chunk_x();
-    product.y = chunk_z();
+    product.y = job_.kept ? Rows{job_.kept, 0, 0, 1, chunk_.kept_offsets} : chunk_z();
     product.weights = chunk_weights();
     if (job_.bias) product.bias = job_.bias + chunk_.first_group * job_.outputs;
     product.typical_rows = job_.weights.shared ? all.total : ceil_div(all.total, all.groups);

@@ -139,6 +139,29 @@ def test_a_large_linear_gets_the_kernel_where_that_wins(
     assert ran_on_a_kernel(ours[0]) == is_ours
 
 
+@pytest.mark.by_cost
+@pytest.mark.parametrize(
+    ("rows", "share_of_zeros", "instruction_set", "is_ours"),
+    [
+        (130, 0.5, "avx2", True),
+        (130, 0.3, "avx2", False),
+        (8, 0.9, "avx2", False),
+        (130, 0.5, "avx512", False),
+        (130, 0.9, "avx512", True),
+        (130, 0.9, "neon", False),
+    ],
+)
+def test_a_large_linear_gets_the_kernel_for_an_input_of_many_zeros(
+    large, monkeypatch, rows, share_of_zeros, instruction_set, is_ours
+):
+    monkeypatch.setattr(cpu, "MKL_IS_SLOW", False)
+    monkeypatch.setattr(cpu, "runs_on", lambda: instruction_set)
+    x = torch.randn(2, rows, 2048) * (torch.rand(2, rows, 2048) >= share_of_zeros)
+    ours = _step(accelerate(copy.deepcopy(large)), x.requires_grad_())
+    assert_close(ours, _step(copy.deepcopy(large), x), atol=1e-4, rtol=1e-4)
+    assert ran_on_a_kernel(ours[0]) == is_ours
+
+
 CALLS = {
     "another width": lambda layer: layer(torch.ones(2, 1024)),
     "another dtype": lambda layer: layer(torch.ones(2, 2048).double()),

@@ -12,8 +12,9 @@ from scvi.external import DRVI
 from torch.testing import assert_close
 
 from linstack import accelerate, auto_accelerate, convert, use_backend
+from linstack._backends.kept_terms import KeptTermsPlan
 from tests.backends.test_gpu_counts import assert_no_more_work_than_the_peer
-from tests.support import chains_behind, ran_on_a_kernel, run_python
+from tests.support import chains_behind, plans_behind, ran_on_a_kernel, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!linstack)")
 TRAINING = {"max_epochs": 2, "accelerator": "cpu", "enable_progress_bar": False, "batch_size": 32}
@@ -93,6 +94,12 @@ def test_loss_and_gradients(aggregation, reuse):
 )
 def test_other_options(options):
     _assert_same_step(**options)
+
+
+@pytest.mark.parametrize("reuse", ["everywhere", "nowhere"])
+def test_the_head_keeps_its_terms(reuse):
+    faster = _assert_same_step(n_hidden=40, decoder_reuse_weights=reuse)
+    assert any(isinstance(plan, KeptTermsPlan) for plan in plans_behind(_decode(faster)[0]))
 
 
 @pytest.mark.parametrize("reuse", ["everywhere", "nowhere"])

@@ -124,7 +124,7 @@ def _reduced(
     if sign < 0:
         x, bias = -x, None if bias is None else -bias
     wide = dtype and torch.float32
-    y = stacked_in(wide, x, weight, bias, output_subset, reduce=reduce)
+    y = stacked_in(wide, x, weight, bias, output_subset, reduce=reduce, keeps_terms=True)
     credit(head)
     if reduce == "logsumexp":
         y = y - math.log(x.shape[-2])

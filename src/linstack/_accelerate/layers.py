@@ -52,6 +52,7 @@ def stacked_in(
     output_subset: Tensor | None = None,
     stack_subset: Tensor | None = None,
     reduce: str | None = None,
+    keeps_terms: bool = False,
 ) -> Tensor:
     """`stacked_linear`, with the dtype that the original's result has under autocast."""
     mode, routes, picks = mode_of(x, weight, bias), None, None
@@ -60,7 +61,9 @@ def stacked_in(
     if stack_subset is not None:
         routes = routes_to_stacks(stack_subset, weight.shape[0], mode, x)
         picks = routes.shape
-    call = check_and_describe_stacked(mode, x, (weight, bias), picks, reduce, False, dtype)
+    call = check_and_describe_stacked(
+        mode, x, (weight, bias), picks, reduce, False, dtype, keeps_terms
+    )
     return call.run(x, weight, bias, routes)
 
 

@@ -85,17 +85,18 @@ def _obstacle_to_dropout(x: Tensor) -> str | None:
 def _linear_forward(self: Any, input: Any) -> Any:
     if is_plain_cpu_tensor(input):
         width = self.in_features
-        rows = input.numel() // width
-        if forced.name != "cpu" and not costs.linear_pays(rows, width * self.out_features):
+        rows, weights = input.numel() // width, width * self.out_features
+        needs_zeros = forced.name != "cpu" and not costs.linear_pays(rows, weights)
+        if needs_zeros and not costs.zeros_may_pay(rows, weights):
             note(None, costs.TORCH_IS_AS_FAST)
         elif second_order.is_expected(self, input):
             note(None, second_order.REASON)
-        elif (y := _on_the_kernel(self, input)) is not None:
+        elif (y := _on_the_kernel(self, input, needs_zeros)) is not None:
             return y
     return nn.Linear.forward(self, input)
 
 
-def _on_the_kernel(module: Any, x: Tensor) -> Tensor | None:
+def _on_the_kernel(module: Any, x: Tensor, needs_zeros: bool) -> Tensor | None:
     """None for any but the usual call in float32, with which torch then deals in its own way."""
     if patched_function(nn.Linear) or any_autocast_enabled() or x.dtype is not torch.float32:
         return None
@@ -107,6 +108,9 @@ def _on_the_kernel(module: Any, x: Tensor) -> Tensor | None:
     if not is_sure_of_the_cpu_kernel(mode_of(x, weight, bias), x, weight, bias):
         return None
     if weight.shape != (module.out_features, x.shape[-1]) or (bias is not None and bias.dim() != 1):
+        return None
+    if needs_zeros and not costs.has_enough_zeros(x.view(-1, x.shape[-1])):
+        note(None, "torch's own operators are as fast on an input with so few zeros")
         return None
     try:
         y = stacked_linear(x.view(-1, 1, x.shape[-1]), weight, bias)

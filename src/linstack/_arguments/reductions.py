@@ -26,6 +26,7 @@ def describe_reduction(
     ignores: bool,
     reduce: Reduction,
     result_dtype: torch.dtype | None,
+    keeps_terms: bool = False,
 ) -> Description:
     weight, bias = parameters
     if picks is not None:
@@ -54,6 +55,7 @@ def describe_reduction(
     layer = layer_call(mode, x, tensors, found, is_on_the_kernel, result_dtype)
     if is_linear:
         return layer
+    layer.call.op = layer.call.op._replace(keeps_terms=keeps_terms)
     result_dtype, layer.result_dtype = layer.result_dtype, None
     return _Logsumexp(layer, adds_bias, result_dtype or dtype)
 

@@ -23,6 +23,7 @@ def check_and_describe_stacked(
     reduce: Any,
     ignores: bool = False,
     result_dtype: torch.dtype | None = None,
+    keeps_terms: bool = False,
 ) -> Description:
     """`parameters` are the weight and the bias, and `picks` is the shape of the index, if any.
 
@@ -36,7 +37,9 @@ def check_and_describe_stacked(
         if picked is not None:
             return picked
     if reduce is not None:
-        return describe_reduction(mode, x, parameters, stacks, picks, ignores, reduce, result_dtype)
+        return describe_reduction(
+            mode, x, parameters, stacks, picks, ignores, reduce, result_dtype, keeps_terms
+        )
     if picks is not None:
         found = rows.by_index(x, stacks, picks, mode, ignores, may_span=is_on_the_kernel)
     else:

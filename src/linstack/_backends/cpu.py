@@ -13,6 +13,7 @@ from torch import Tensor
 from .._op.description import Op
 from .._torch.calls import surely
 from .._torch.names import library_with_threads
+from .kept_terms import KeptTermsPlan, pays_to_keep_terms
 from .layer_plan import LayerPlan
 from .operands import Signature
 
@@ -125,7 +126,8 @@ def refusal(op: Op, signature: Signature) -> str | None:
 
 def plan(op: Op, signature: Signature, is_forced: bool) -> LayerPlan:
     assert isinstance(EXTENSION, Extension)
-    found = LayerPlan(op, signature, EXTENSION)
+    kind = KeptTermsPlan if pays_to_keep_terms(op, signature) else LayerPlan
+    found = kind(op, signature, EXTENSION)
     found.backend = "cpu"
     found.spares_gradients = math.prod(signature.x_shape) * signature.weight_shape[-2] >= 1 << 23
     return found

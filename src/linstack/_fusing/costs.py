@@ -1,7 +1,7 @@
 """Where torch's own layers are as fast as the CPU kernel, which then steps aside.
 
 The figures are for float32, and were measured on two cores with MKL at its best. The rules read
-only sizes and modes, and never a clock, so a seeded run repeats.
+sizes, modes and values, and never a clock, so a seeded run repeats.
 """
 
 import math
@@ -42,6 +42,18 @@ def linear_pays(rows: int, weights: int) -> bool:
     if cpu.MKL_IS_SLOW and 2 <= rows <= 128:
         return weights > LARGEST_PLAIN_WEIGHT
     return 0 < rows <= 4 and weights >= 1 << 21
+
+
+def zeros_may_pay(rows: int, weights: int) -> bool:
+    """Whether a product takes so long that a look at its input costs next to nothing."""
+    return rows >= 32 and rows * weights >= 1 << 26
+
+
+def has_enough_zeros(rows: Tensor) -> bool:
+    """Only AVX2 was measured. AVX-512 is on the safe side, and NEON may lose to a matrix unit."""
+    least = {"avx2": 0.45, "avx512": 0.8}.get(cpu.runs_on(), math.inf)
+    sample = rows.detach()[:: len(rows) // 8]
+    return int(sample.count_nonzero()) <= (1 - least) * sample.numel()
 
 
 def least_values_to_read(classes: Sequence[type], is_all: bool, has_gradients: bool) -> float:

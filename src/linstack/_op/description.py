@@ -96,6 +96,7 @@ class Op(NamedTuple):
     result_dtype: torch.dtype | None = None
     steps: Steps = LAYER
     is_chain: bool = False
+    keeps_terms: bool = False  # A logsumexp may then store them for its backward pass.
 
     def grouped(self, x: Tensor) -> Tensor:
         """The input or the result of a chain as (rows, groups or 1, C)."""
