@@ -10,6 +10,7 @@ struct SparseScratch {
   Tables tables;
   LineBuffers buffers;
   Line left[kSparseRows], right[kBlockDepth];
+  const float* right_rows[kBlockDepth];
   Sink sinks[kSparseRows];
 };
 
@@ -119,14 +120,15 @@ class SparseProduct {
   void run(Range columns, const Sink* sinks, Take take) {
     if (skipping_ == Skipping::kTables && !factor_left()) skipping_ = Skipping::kLists;
     ++(skipping_ == Skipping::kTables ? blocks_by_tables : blocks_by_lists);
-    if (skipping_ == Skipping::kLists) list_left(columns.size());
+    skipping_ == Skipping::kTables ? find_right_rows() : list_left(columns.size());
     for (Range left = columns; left.size() > 0;) {
       const Range panel = first_panel(left);
       const Range next = first_panel({panel.end, columns.end});
       const Flat results{scratch_.carried, rows_, panel.size(), stride_of(panel)};
       const bool is_whole = results.columns == results.stride;
       const Sums into{results.data, true, is_whole ? sinks : nullptr, panel.begin - columns.begin};
-      if (multiply(panel, next, into)) {
+      if (skipping_ == Skipping::kTables ? by_tables(panel, next, into)
+                                         : by_lists(panel, next, into)) {
         if (!sinks) take(results, panel);
         for (Index row = 0; sinks && !is_whole && row < rows_; ++row)
           sinks[row].put_all(into.column, results[row], results.columns);
@@ -186,30 +188,64 @@ class SparseProduct {
     return skipping_ == Skipping::kTables ? Tables::kColumns : round_up(panel.size(), kUnit);
   }
 
-  // Returns false, before any sink is written, if the panel holds a number that rules out skipping.
-  bool multiply(Range columns, Range next_columns, const Sums& into) {
-    const bool by_tables = skipping_ == Skipping::kTables;
-    const Index span = by_tables ? Tables::kDepth : layer_depth_;
-    const auto layer_at = [&](Index k) { return Range{k, std::min(k + span, depth_)}; };
-    for (Range layer = layer_at(0); layer.size() > 0; layer = layer_at(layer.end)) {
-      const Flat panel{scratch_.panel, layer.size(), columns.size(), stride_of(columns)};
-      pack_panel(right_, layer, columns, panel, scratch_.buffers);
-      const float largest = largest_magnitude(panel.data, panel.depth * panel.stride);
-      if (by_tables ? !is_moderate(largest)
-                    : skipping_ == Skipping::kLists && !(largest < kInfinity))
-        return false;
+  // These two return false, before any sink is written, if a number of the right factor rules out
+  // their method.
+  bool by_lists(Range columns, Range next_columns, const Sums& into) {
+    for (Index k = 0; k < depth_; k += layer_depth_) {
+      const Range layer = layer_at(k, layer_depth_);
+      const Flat panel = packed(layer, columns);
+      if (skipping_ == Skipping::kLists && !is_finite(panel)) return false;
       const bool is_last = layer.end == depth_;
-      look_ahead(layer_at(is_last ? 0 : layer.end), is_last ? next_columns : columns);
-      const Sums sums{into.carried, layer.begin == 0, is_last ? into.sinks : nullptr, into.column};
-      if (by_tables) {
-        const MaskedOuterProduct& left = scratch_.factored;
-        scratch_.tables.fill(panel, left.place_factors + layer.begin);
-        scratch_.tables.sweep(left, rows_, layer.begin, is_last, sums, lookahead_);
-      } else {
-        scratch_.lists.sweep(layer.begin / span, panel, sums, lookahead_);
-      }
+      look_ahead(layer_at(is_last ? 0 : layer.end, layer_depth_), is_last ? next_columns : columns);
+      scratch_.lists.sweep(k / layer_depth_, panel, sums_in(layer, into), lookahead_);
     }
     return true;
+  }
+
+  bool by_tables(Range columns, Range next_columns, const Sums& into) {
+    const MaskedOuterProduct& left = scratch_.factored;
+    const bool packs = !scratch_.right_rows[0] || columns.size() < Tables::kColumns;
+    lookahead_.clear();
+    for (Index k = 0; k < depth_; k += Tables::kDepth) {
+      const Range layer = layer_at(k, Tables::kDepth);
+      const bool is_last = layer.end == depth_;
+      const Range next = layer_at(is_last ? 0 : layer.end, Tables::kDepth);
+      const Range next_part = is_last ? next_columns : columns;
+      RowsOfFloats rows{scratch_.right_rows + k, columns.begin};
+      RowsOfFloats upcoming{scratch_.right_rows + next.begin, next_part.begin};
+      const float* packed_rows[Tables::kDepth];
+      if (packs) {
+        const Flat panel = packed(layer, columns);
+        for (Index row = 0; row < panel.depth; ++row) packed_rows[row] = panel[row];
+        rows = upcoming = {packed_rows, 0};
+        look_ahead(next, next_part);
+      }
+      if (!scratch_.tables.fill(rows, left.place_factors + k, layer.size(), upcoming)) return false;
+      scratch_.tables.sweep(left, rows_, k, is_last, sums_in(layer, into), lookahead_);
+    }
+    return true;
+  }
+
+  // Tables are filled from where the right factor lies, if it has plain rows of floats.
+  void find_right_rows() const {
+    const Factor right = right_;
+    const bool is_plain = !right.runs_along_depth && right.stride == 1 &&
+                          !right.at(0, 0).is_bfloat16() && !(right.lines && right.lines[0].scale);
+    for (Index k = 0; k < round_up(depth_, Tables::kDepth); ++k)
+      scratch_.right_rows[k] = is_plain ? right.at(std::min(k, depth_ - 1), 0).floats() : nullptr;
+  }
+
+  Range layer_at(Index k, Index size) const { return {k, std::min(k + size, depth_)}; }
+
+  Sums sums_in(Range layer, const Sums& into) const {
+    return {into.carried, layer.begin == 0, layer.end == depth_ ? into.sinks : nullptr,
+            into.column};
+  }
+
+  Flat packed(Range layer, Range columns) const {
+    const Flat panel{scratch_.panel, layer.size(), columns.size(), stride_of(columns)};
+    pack_panel(right_, layer, columns, panel, scratch_.buffers);
+    return panel;
   }
 
   void look_ahead(Range layer, Range columns) const {

@@ -66,22 +66,32 @@ __attribute__((noinline)) void pack_panel(const Factor right, Range depth, Range
     for (Index k = 0; k < panel.depth; ++k) store(panel[k] + at, Vector{});
 }
 
-// The largest magnitude among some floats, or a NaN if there is one.
-inline float largest_magnitude(const float* values, Index count) {
-  Integers largest[4] = {};
-  for_each_bundle<4>(count, [&](Index at, auto vectors, auto part) LINSTACK_ALWAYS {
+// Finds the largest magnitude among some vectors, or a NaN if there is one.
+class Largest {
+ public:
+  LINSTACK_INLINE Vector note(Vector values) {
+    const Integers bits = Integers(values) & 0x7fffffff;
+    bits_ = bits > bits_ ? bits : bits_;
+    return values;
+  }
+
+  LINSTACK_INLINE float magnitude() const {
+    std::int32_t bits = 0;
     LINSTACK_UNROLL
-    for (int v = 0; v < decltype(vectors)::value; ++v) {
-      const Integers bits = Integers(part.get(values + at + v * kLanes)) & 0x7fffffff;
-      largest[v] = bits > largest[v] ? bits : largest[v];
-    }
-  });
-  Integers all = largest[0];
+    for (int lane = 0; lane < kLanes; ++lane) bits = std::max(bits, bits_[lane]);
+    return load_bits<float>(&bits);
+  }
+
+ private:
+  Integers bits_{};
+};
+
+inline bool is_finite(Flat panel) {
+  Largest largest;
   LINSTACK_UNROLL
-  for (int v = 1; v < 4; ++v) all = largest[v] > all ? largest[v] : all;
-  std::int32_t bits = 0;
-  for (int lane = 0; lane < kLanes; ++lane) bits = std::max(bits, all[lane]);
-  return load_bits<float>(&bits);
+  for (Index at = 0; at < panel.depth * panel.stride; at += kLanes)
+    largest.note(load(panel.data + at));
+  return largest.magnitude() < kInfinity;
 }
 
 // Where one sweep over the rows takes its sums from, and where it leaves them.

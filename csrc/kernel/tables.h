@@ -103,21 +103,41 @@ struct MaskedOuterProduct {
   }
 };
 
+struct RowsOfFloats {
+  const float* const* starts;
+  Index column;
+
+  const float* operator[](Index row) const { return starts[row] + column; }
+};
+
 class Tables {
  public:
   static constexpr int kVectors = 4;
   static constexpr Index kColumns = kVectors * kLanes,
                          kDepth = 1024 / kColumns;  // The tables then take 16 KiB.
 
-  // `factors` has a number for each row of the panel.
-  __attribute__((noinline)) void fill(Flat panel, const float* factors) {
-    for (Index k = 0; k < panel.depth; k += 4) {
+  // Takes a row and a factor for each step of the depth, and as many rows to fetch meanwhile.
+  // Returns whether the rows were moderate.
+  __attribute__((noinline)) bool fill(RowsOfFloats panel, const float* factors, Index depth,
+                                      RowsOfFloats upcoming) {
+    Largest largest;
+    for (Index k = 0; k < depth; k += 4) {
+      const float *four[4], *later[4];
+      Vector scales[4];
+      LINSTACK_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        four[j] = k + j < depth ? panel[k + j] : kZeros.values;
+        later[j] = k + j < depth ? upcoming[k + j] : kZeros.values;
+        scales[j] = splat(k + j < depth ? factors[k + j] : 0);
+      }
       LINSTACK_UNROLL
       for (Index at = 0; at < kColumns; at += kLanes) {
         Vector rows[4], sums[16];
         LINSTACK_UNROLL
-        for (int j = 0; j < 4; ++j)
-          rows[j] = k + j < panel.depth ? factors[k + j] * load(panel[k + j] + at) : Vector{};
+        for (int j = 0; j < 4; ++j) {
+          rows[j] = scales[j] * largest.note(load(four[j] + at));
+          if (at % kLine == 0) __builtin_prefetch(later[j] + at, 0, 2);
+        }
         LINSTACK_UNROLL
         for (int set = 0; set < 16; ++set) {
           const int others = set & (set - 1);
@@ -128,8 +148,9 @@ class Tables {
         }
       }
     }
-    for (Index table = ceil_div(panel.depth, 4); table < kDepth / 4; ++table)
+    for (Index table = ceil_div(depth, 4); table < kDepth / 4; ++table)
       std::fill_n(sums_[table][0], kColumns, 0.f);
+    return is_moderate(largest.magnitude());
   }
 
   // `k` is the panel's first row in the right factor.
@@ -138,19 +159,17 @@ class Tables {
     const auto add = [this, words = left.bits[k / 64], shift = k % 64](
                          Index row, Vector(&sums)[kVectors]) LINSTACK_ALWAYS {
       const std::uint64_t bits = words[row] >> shift;
-      // Two sets of sums wait less for each other than one would.
-      Vector others[kVectors];
+      Vector own[kVectors];  // A short sum is rounded less than one that goes on from `sums`.
       LINSTACK_UNROLL
       for (int table = 0; table < kDepth / 4; ++table) {
-        const float* terms = sums_[table][bits >> 4 * table & 15];
-        auto& own = table % 2 ? others : sums;
+        const float* terms = sum_for(table, bits);
         LINSTACK_UNROLL
         for (int v = 0; v < kVectors; ++v)
-          own[v] = table == 1 ? load(terms + v * kLanes) : own[v] + load(terms + v * kLanes);
+          own[v] = table ? own[v] + load(terms + v * kLanes) : load(terms + v * kLanes);
         in_this_order(own);
       }
       LINSTACK_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[v] += others[v];
+      for (int v = 0; v < kVectors; ++v) sums[v] += own[v];
     };
     const auto add_and_scale = [add, factors = left.line_factors](
                                    Index row, Vector(&sums)[kVectors]) LINSTACK_ALWAYS {
@@ -164,5 +183,14 @@ class Tables {
   }
 
  private:
+  // It is sums_[table][bits >> 4 * table & 15], in half the instructions. They limit the sweep.
+  LINSTACK_INLINE const float* sum_for(int table, std::uint64_t bits) const {
+    constexpr Index kBytes = sizeof sums_[0][0];
+    const int shift = 4 * table - __builtin_ctzll(kBytes);
+    const Index offset = (shift < 0 ? bits << -shift : bits >> shift) & 15 * kBytes;
+    return reinterpret_cast<const float*>(reinterpret_cast<const char*>(sums_) + offset) +
+           table * 16 * kColumns;
+  }
+
   alignas(64) float sums_[kDepth / 4][16][kColumns];
 };
