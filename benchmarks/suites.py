@@ -16,6 +16,7 @@ from .tables import (
     small,
     steps,
     subsets,
+    sweeps,
 )
 
 MAIN = [dense.DENSE, rank_one.RANK_ONE, routed.ROUTED, reduction.SHARED, reduction.PER_STACK]
@@ -41,7 +42,7 @@ LAYERS = [
 SUITES = {
     "layers": (LAYERS, 0.3),
     "steps": ([*steps.TABM, *critics.TABLES, *steps.SINGLE], 0.3),
-    "any": (any_model.TABLES, 2),
+    "any": ([*any_model.TABLES, sweeps.SWEEP], 2),
     "models": (models.TABLES, 2),
     "autocast": (mixed.TABLES, 1),
     "transformers": (experts.TABLES, 1),

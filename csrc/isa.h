@@ -25,6 +25,10 @@
 #define LINSTACK_HAS_NEON_TILE
 #endif
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 // Code between these two may use the named features. All library headers are included above, so
 // none of their shared inline functions is compiled for a processor that the user may not have.
 #define LINSTACK_PRAGMA(text) _Pragma(#text)

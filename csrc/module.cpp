@@ -1,7 +1,7 @@
 // The Python module. `forward` and `backward` are those of `Kernel`, which is documented in
 // src/linstack/_backends/layer_plan.py, and `chain_forward` and `chain_backward` are documented in
-// cpu_chain.py beside it, and `draw_mask` and `drop` in masks.py. Each takes the index of an
-// instruction set in front.
+// cpu_chain.py beside it, `draw_mask` and `drop` in masks.py, and `update` in updates.py. Each
+// takes the index of an instruction set in front.
 #include <Python.h>
 
 #include "chain.h"
@@ -10,6 +10,7 @@
 #include "module_key.h"
 #include "passes.h"
 #include "threads.h"
+#include "updates.h"
 #include "watch.h"
 
 namespace linstack {
@@ -106,6 +107,13 @@ void call_drop(PyObject* const* args) {
   drop(kernels, x, p, bits, y);
 }
 
+void call_update(PyObject* const* args) {
+  const Kernels& kernels = kernels_for(args[0], false);
+  const UpdateCall call(args[1], args[2], args[3], args[4]);
+  const WithoutGil released;
+  call.run(kernels);
+}
+
 // Takes the addresses of torch's two functions for threads, and its DLPack capsule.
 void attach_torch(PyObject* const* args) {
   const ThreadPool pool{
@@ -180,6 +188,7 @@ PyMethodDef methods[] = {
     method<check_generator, 2>("check_generator"),
     method<call_draw_mask, 5>("draw_mask"),
     method<call_drop, 5>("drop"),
+    method<call_update, 5>("update"),
     method<module_key, 4>("module_key"),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"sparse_blocks", sparse_blocks, METH_NOARGS, nullptr},

@@ -227,6 +227,17 @@ struct Twister {
 // A mask has a bit for each value that stays, and then this many bytes that may be read or written.
 constexpr Index kMaskPadding = 4;
 
+// An optimizer's step on some contiguous values of one member. Whatever it does not keep is null.
+struct Update {
+  enum class Rule { kAdamW, kSgd } rule;
+  Index count;
+  float *values, *mean, *mean_square;
+  const float* gradient;
+  // In AdamW, the rate and `root_correction` take in the corrections for the first steps, and
+  // `decay` is the factor that the values keep. SGD's momentum is `beta1`.
+  float rate, decay, beta1, one_less_beta1, beta2, one_less_beta2, root_correction, eps;
+};
+
 // How many blocks this process has multiplied by lists and by tables. No result shows that.
 inline std::atomic<Index> blocks_by_lists{0}, blocks_by_tables{0};
 
@@ -240,6 +251,7 @@ struct Kernels {
   void (*row_steps)(const RowSteps&, void* scratch);
   void (*draw_mask)(Twister&, Range values, std::uint64_t limit, std::uint8_t* bits);
   void (*drop)(Address y, Address x, Range values, const std::uint8_t* bits, float factor);
+  void (*update)(const Update&);
 };
 
 }  // namespace linstack

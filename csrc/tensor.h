@@ -75,7 +75,11 @@ struct Tensor {
   int rank = 0;
   Index sizes[3] = {}, strides[3] = {};
 
-  Tensor(const char* tensor_name, PyObject* tensor, dlpack::Type type = dlpack::kFloat32)
+  // A flat one is read as a vector. It may have any rank, and must be contiguous.
+  enum Reading { kAsItIs, kFlat };
+
+  Tensor(const char* tensor_name, PyObject* tensor, dlpack::Type type = dlpack::kFloat32,
+         Reading reading = kAsItIs)
       : name(tensor_name) {
     if (tensor == Py_None) return;
     dlpack::Tensor view;
@@ -92,17 +96,7 @@ struct Tensor {
                    LINSTACK_ATTRIBUTE(tensor, device).get());
       throw PythonError{};
     }
-    if (view.rank < 1 || view.rank > 3)
-      fail("have 1 to 3 dimensions, got " + std::to_string(view.rank));
-    rank = view.rank;
-    double elements = 1;
-    for (int dim = 0; dim < rank; ++dim) {
-      sizes[dim] = view.sizes[dim];
-      strides[dim] = view.strides[dim];
-      elements *= std::max<Index>(sizes[dim], 1);
-    }
-    if (elements > kMostElements)
-      fail("have at most 2^48 elements, got shape " + describe(sizes, rank));
+    reading == kFlat ? read_as_a_vector(view) : read_sizes(view);
     const auto address = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
     data = {reinterpret_cast<void*>(address), type.bits / 8};
     // A tensor whose storage was freed reports its bare offset as its address.
@@ -185,6 +179,29 @@ struct Tensor {
       }
     }
     return copy - count();
+  }
+
+ private:
+  void read_sizes(const dlpack::Tensor& view) {
+    if (view.rank < 1 || view.rank > 3)
+      fail("have 1 to 3 dimensions, got " + std::to_string(view.rank));
+    rank = view.rank;
+    double elements = 1;
+    for (int dim = 0; dim < rank; ++dim) {
+      sizes[dim] = view.sizes[dim];
+      strides[dim] = view.strides[dim];
+      elements *= std::max<Index>(sizes[dim], 1);
+    }
+    if (elements > kMostElements)
+      fail("have at most 2^48 elements, got shape " + describe(sizes, rank));
+  }
+
+  void read_as_a_vector(const dlpack::Tensor& view) {
+    rank = sizes[0] = strides[0] = 1;
+    if (std::count(view.sizes, view.sizes + view.rank, 0)) sizes[0] = 0;
+    for (int dim = view.rank - 1; dim >= 0 && sizes[0] > 0; sizes[0] *= view.sizes[dim--])
+      if (view.sizes[dim] > 1 && view.strides[dim] != sizes[0])
+        fail("be contiguous, got strides " + describe(view.strides, view.rank));
   }
 };
 

@@ -11,7 +11,10 @@ from benchmarks.gpu.rig import rehearsing
 from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [getattr(linstack, name) for name in linstack.__all__ if name != "functional"]
+PUBLIC = [
+    getattr(linstack, name) for name in linstack.__all__ if name not in ("functional", "optim")
+]
+PUBLIC += [linstack.optim.AdamW, linstack.optim.SGD]
 PUBLIC += [getattr(linstack.functional, name) for name in linstack.functional.__all__]
 
 

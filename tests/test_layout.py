@@ -10,8 +10,9 @@ import torch
 from tests.support import ROOT
 
 SOURCE = ROOT / "src"
-PARTS = """_accelerate _batch_ensemble _convert _ensemble _members _stored _objects _other_packages
-    _layers functional _arguments _fusing _backends _op _torch""".split()  # noqa: SIM905
+PARTS = """optim _accelerate _batch_ensemble _convert _ensemble _members _stored _objects
+    _other_packages _layers functional _arguments _fusing _backends _op _torch
+""".split()  # noqa: SIM905
 
 
 def _imports():

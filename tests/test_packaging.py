@@ -106,7 +106,7 @@ def test_on_windows_the_threads_are_looked_up_in_torch_cpu(monkeypatch):
     assert Path(library_with_threads()).parts[-3:] == ("torch", "lib", "torch_cpu.dll")
 
 
-@pytest.mark.parametrize("name", [name for name in linstack.__all__ if name != "functional"])
+@pytest.mark.parametrize("name", sorted({*linstack.__all__} - {"functional", "optim"}))
 def test_each_public_name_shows_its_source(name):
     public = getattr(linstack, name)
     assert re.search(rf"^(class|def) {name}\(", inspect.getsource(public), re.MULTILINE)

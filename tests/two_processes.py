@@ -208,8 +208,8 @@ AROUND_ANY_MODELS = ["DDP", "DDP compiled", "FSDP2"]
 def train_any_models(model, rows=slice(None)):
     """With a rate and a clipping norm for each member."""
     x = torch.randn(ROWS, 1, 4, generator=torch.Generator().manual_seed(1))[rows].transpose(0, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with linstack.scale_lr(model, optimizer, [1, 0.5, 2]), linstack.use_backend("cpu"):
+    optimizer = linstack.optim.AdamW(model, [0.01, 0.005, 0.02], eps=1e-3, weight_decay=[0, 1, 2])
+    with linstack.use_backend("cpu"):
         for _ in range(3):
             optimizer.zero_grad()
             tensors_in(model(x))[0].square().mean().backward()

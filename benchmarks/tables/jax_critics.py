@@ -1,5 +1,6 @@
 """The critics in JAX: `jit(vmap)`, with Adam inside the compiled step and its buffers donated."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,24 +34,37 @@ def _loss(parameters: Tree, x: jax.Array, target: jax.Array, key: jax.Array, p: 
     return jnp.mean((values - target) ** 2)
 
 
-def _step(state: Tree, x: jax.Array, target: jax.Array, p: float) -> Tree:
-    parameters, mean, square, count, key = state
-    (first, second), count, (key, now) = _BETAS, count + 1, jax.random.split(key)
-    gradients = jax.grad(_loss)(parameters, x, target, now, p)
+def array(tensor: Tensor) -> jax.Array:
+    return jnp.array(tensor.detach().numpy())
+
+
+def as_torch(loss: Callable[[jax.Array], jax.Array], x: Tensor) -> Tensor:
+    """JAX's loss, as a tensor whose gradient by x is JAX's too."""
+    value, gradient = (torch.from_numpy(np.array(a)) for a in jax.value_and_grad(loss)(array(x)))
+    return value + ((x - x.detach()) * gradient).sum()
+
+
+def adamw(state: Tree, gradients: Tree, rate: Tree, decay: Tree = None) -> Tree:
+    """The state is the parameters, both moments and the count of steps."""
+    parameters, mean, square, count = state
+    (first, second), count = _BETAS, count + 1
     mean = jax.tree.map(lambda m, g: first * m + (1 - first) * g, mean, gradients)
     square = jax.tree.map(lambda v, g: second * v + (1 - second) * g * g, square, gradients)
 
     def moved(value: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
-        return value - _RATE * m / (1 - first**count) / (jnp.sqrt(v / (1 - second**count)) + _EPS)
+        value = value if decay is None else value * (1 - rate * decay)
+        return value - rate * m / (1 - first**count) / (jnp.sqrt(v / (1 - second**count)) + _EPS)
 
-    return jax.tree.map(moved, parameters, mean, square), mean, square, count, key
+    return jax.tree.map(moved, parameters, mean, square), mean, square, count
+
+
+def _step(state: Tree, x: jax.Array, target: jax.Array, p: float) -> Tree:
+    key, now = jax.random.split(state[-1])
+    return *adamw(state[:-1], jax.grad(_loss)(state[0], x, target, now, p), _RATE), key
 
 
 def candidate(model: nn.Module, x: Tensor, target: Tensor, p: float) -> Candidate:
     """With the values of `model`, which is a `critics.ByHand`."""
-
-    def array(tensor: Tensor) -> jax.Array:
-        return jnp.array(tensor.detach().numpy())
 
     def values() -> Tree:
         return jax.tree.map(array, (model.weights, model.biases, model.gains, model.shifts))
@@ -66,16 +80,10 @@ def candidate(model: nn.Module, x: Tensor, target: Tensor, p: float) -> Candidat
     def train() -> None:
         state[0] = jax.block_until_ready(step(state[0], *data, p))
 
-    def without_noise(x: Tensor) -> Tensor:
-        """JAX's loss, as a tensor whose gradient by x is JAX's too."""
-        found = jax.value_and_grad(_loss, 1)(fixed, array(x), data[1], key, 0)
-        value, gradient = (torch.from_numpy(np.array(each)) for each in found)
-        return value + ((x - x.detach()) * gradient).sum()
-
     return Candidate(
         lambda _: loss(fixed, *data, key, p).block_until_ready(),
         x,
         [],
-        without_noise=without_noise,
+        without_noise=lambda x: as_torch(lambda x: _loss(fixed, x, data[1], key, 0), x),
         train=train,
     )

@@ -27,11 +27,12 @@
 #include "gates.h"
 #include "twister.h"
 #include "row_steps.h"
+#include "update.h"
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
   return {name,           kLanes,         kTileColumns,
           kBlockColumns,  product_task,   outer_product_task,
           reduction_task, row_steps_task, draw_mask_task,
-          drop_task};
+          drop_task,      update_task};
 }

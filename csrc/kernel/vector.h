@@ -201,6 +201,20 @@ LINSTACK_INLINE void transpose_quads(Vector (&v)[4]) {
   v[3] = shuffle<2, 3, 6, 7>(high01, high23);
 }
 
+LINSTACK_INLINE Vector square_roots(Vector values) {
+#if defined(LINSTACK_X86_INTRINSICS) && LINSTACK_LANES == 8
+  return _mm256_sqrt_ps(values);
+#elif defined(LINSTACK_X86_INTRINSICS)
+  return _mm512_maskz_sqrt_ps(0xffff, values);
+#elif defined(__aarch64__) && LINSTACK_LANES == 4
+  return Vector(vsqrtq_f32(float32x4_t(values)));
+#else
+  LINSTACK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+#endif
+}
+
 LINSTACK_INLINE Quad sum_quads(Vector value) {
   Quad sum = {value[0], value[1], value[2], value[3]};
   LINSTACK_UNROLL

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 # The private names are here for pickles, as `_stored.py` says.
 
-from . import functional
+from . import functional, optim
 from ._accelerate.accelerate import accelerate
 from ._accelerate.auto import auto_accelerate
 from ._accelerate.dropout import _new_fast_dropout
@@ -23,7 +23,7 @@ from ._layers.transposed_linear import _TransposedBatchLinear
 from ._members.clipping import clip_grad_norm_
 from ._members.freeze import freeze
 from ._members.frozen_buffers import _KeepBuffers
-from ._members.rates import scale_lr
+from ._members.keep import keep_members_
 from ._members.select import add_members, select_members
 from ._members.stack import stack
 from ._members.stack_hooks import _copy_for_every_stack, _feed_every_stack
@@ -54,10 +54,11 @@ __all__ = [
     "freeze",
     "functional",
     "init_members_",
+    "keep_members_",
     "load_ensemble",
     "member_view",
+    "optim",
     "param_groups",
-    "scale_lr",
     "select_members",
     "stack",
     "unstack",

@@ -103,7 +103,8 @@ def test_only_weights_decay():
     "verb",
     [
         lambda m: linstack.freeze(m, torch.optim.SGD(m.parameters()), members=0),
-        lambda m: linstack.scale_lr(m, torch.optim.SGD(m.parameters()), [1, 1, 1, 0]),
+        lambda m: linstack.optim.SGD(m, [1, 1, 1, 0]),
+        lambda m: linstack.keep_members_(m, None, [0]),
         lambda m: linstack.select_members(m, [0]),
         lambda m: linstack.init_members_(m, nn.init.ones_),
         linstack.unstack,

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import io
 import math
@@ -239,63 +238,6 @@ def test_stacked_parts_take_a_stack_subset(subset):
     assert_close(model(X[:, None], subset), model(X[:, None])[torch.arange(3)[:, None], index])
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
-@pytest.mark.parametrize("build", [linstack.stack, linstack.Ensemble, _stacked_ensemble])
-def test_a_sweep_equals_separate_runs(build, name):
-    factors, limits = [1, 0.1, 3, 0], torch.tensor([0.5, 100, 2, math.inf])
-    models, x = [_plain().double() for _ in factors], X.double()
-    together = build(copy.deepcopy(models))
-
-    def train(model, rate, outputs, clip):
-        options = {"momentum": 0.9, "nesterov": True} if name == "SGD" else {"eps": 1e-4}
-        optimizer = getattr(torch.optim, name)(
-            model.parameters(), rate, weight_decay=0.1, **options
-        )
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-        with (
-            linstack.scale_lr(model, optimizer, factors)
-            if model is together
-            else contextlib.nullcontext()
-        ):
-            for _ in range(6):
-                optimizer.zero_grad()
-                (outputs(x) - 1).square().sum().backward()
-                clip()
-                optimizer.step()
-                scheduler.step()
-
-    clip = functools.partial(linstack.clip_grad_norm_, together, limits)
-    train(together, 0.01, functools.partial(_outputs, together), clip)
-    for model, factor, limit in zip(models, factors, limits.tolist(), strict=True):
-        clip = functools.partial(nn.utils.clip_grad_norm_, [*model.parameters()], limit)
-        train(model, 0.01 * factor, model, clip)
-    found = [member.state_dict() for member in linstack.unstack(together)]
-    assert_close(found, [model.state_dict() for model in models])
-
-
-@pytest.mark.parametrize("scales_first", [False, True])
-def test_what_is_shared_keeps_its_rate_and_what_is_frozen_its_values(scales_first):
-    layer = linstack.BatchLinear(4, 2, 3)
-    before, optimizer = copy.deepcopy(layer), torch.optim.SGD(layer.parameters(), 1)
-    layer(X).sum().backward()
-    starts = [
-        lambda: freeze(layer, optimizer, members=[2], shared=False),
-        lambda: linstack.scale_lr(layer, optimizer, torch.tensor([1, 0.5, 7])),
-    ]
-    with starts[scales_first](), starts[not scales_first]():
-        optimizer.step()
-    assert_close(before.weight - layer.weight, layer.weight.grad)
-    assert_close((before.bias - layer.bias)[:, 0], torch.tensor([1, 0.5, 0]))
-    assert torch.equal(before.r_group[2], layer.r_group[2])
-    optimizer.step()
-    assert_close((before.bias - layer.bias)[:2, 0], torch.tensor([2, 1.5]))
-
-
-def test_scale_lr_tells_of_an_optimizer_whose_step_does_not_scale(model):
-    with pytest.warns(UserWarning, match="under Rprop that differs"):
-        linstack.scale_lr(model, torch.optim.Rprop(model.parameters()), [1] * 5)
-
-
 def test_shared_parameters_are_clipped_at_the_largest_of_the_members_norms():
     layer = linstack.BatchLinear(4, 2, 3)
     (1000 * layer(X)).sum().backward()
@@ -518,10 +460,6 @@ def test_the_layers_of_an_ensemble_are_initialised_member_by_member(stacked):
     assert_close([model[0].weight.data for model in models], [torch.eye(3)] * 2)
 
 
-def _scaled(model, factors):
-    return linstack.scale_lr(model, torch.optim.SGD(model.parameters()), factors)
-
-
 def _fails_at_last(matrix):
     matrix.zero_()
     if len(matrix) == 2:
@@ -546,11 +484,6 @@ def _fails_at_last(matrix):
         (lambda m: linstack.clip_grad_norm_(m, -1), ValueError, "got -1"),
         (lambda m: linstack.clip_grad_norm_(m, [1, 2]), ValueError, r"5 members, got \[1, 2\]"),
         (lambda m: linstack.clip_grad_norm_(m, -torch.ones(5)), ValueError, "got -1"),
-        (lambda m: _scaled(m, [1, 2]), ValueError, r"5 members, got \[1, 2\]"),
-        (lambda m: _scaled(m, 0.5), ValueError, "5 members, got 0.5"),
-        (lambda m: _scaled(m, [math.nan] * 5), ValueError, "got nan"),
-        (lambda m: _scaled(m, [math.inf] * 5), ValueError, "finite"),
-        (lambda m: linstack.scale_lr(m, None, [1] * 5), TypeError, "got NoneType"),
         (lambda m: member_view(m, [1, 5]), IndexError, "member does not fit the 5"),
         (lambda m: member_view(m, [[1, 2]]), IndexError, r"one dimension, got shape \(1, 2\)"),
         (lambda m: member_view(m.state_dict(), 0), TypeError, "got OrderedDict"),

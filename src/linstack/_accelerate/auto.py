@@ -11,7 +11,7 @@ from torch import nn
 from .._ensemble.module import Ensemble
 from .._layers.members import HasMembers
 from .._members.axis import outer_modules
-from .._members.step_hooks import Handle
+from .._objects.handle import Handle
 from .._other_packages.matching import match_of
 from .._torch.modules import children_in_turn, children_table, has_state, is_whole
 from .._torch.process import follow_new_children, follow_unpickling

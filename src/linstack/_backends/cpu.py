@@ -43,6 +43,7 @@ class Extension:
         self.chain_backward = functools.partial(native.chain_backward, index)
         self.draw_mask = functools.partial(native.draw_mask, index)
         self.drop = functools.partial(native.drop, index)
+        self.update = functools.partial(native.update, index)
         self.check_generator = native.check_generator
         self.module_key = native.module_key
         self.still_holds = native.still_holds

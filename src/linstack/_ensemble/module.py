@@ -225,6 +225,13 @@ class Ensemble(nn.ModuleList, HoldsModels):
             kept.append(copy_with(member, shared) if must_copy else member)
         self._hold(kept, self._is_stacked)
 
+    def _drop_others(self, positions: Sequence[int]) -> None:
+        members, self._runner = self._members(), Runner()
+        if self._stacking is not None:
+            self._stacking = self._stacking.with_only(positions)
+        else:
+            set_children(self, _numbered([members[position] for position in positions]))
+
     def plain_member(self, member: int) -> nn.Module:
         """It holds the very parts that the members share."""
         members = self._members()

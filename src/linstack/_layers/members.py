@@ -54,6 +54,22 @@ class HoldsModels(HasMembers):
         """Hold only these members. One that comes again is copied, but for what is shared."""
         raise NotImplementedError
 
+    def _drop_others(self, positions: Sequence[int]) -> None:
+        """Hold only these very modules. The caller then replaces any stacked tensors."""
+        raise NotImplementedError
+
+
+class Retired(nn.Parameter):
+    """What a parameter becomes once it has been replaced. An optimizer may still hold it."""
+
+    message: ClassVar[str]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *rest: Any) -> Any:
+        if function.__name__ == "__get__" and function.__self__.__name__ not in ("grad", "data"):
+            return super().__torch_function__(function, *rest)
+        raise ValueError(cls.message)
+
 
 class WrapsModel(nn.Module):
     """What the functions for members know of a `BatchEnsemble`."""

@@ -1,5 +1,7 @@
 """Keeps members as they are while an optimizer trains the rest."""
 
+import warnings
+import weakref
 from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -8,15 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments.indices import IndexLike
+from .._objects.handle import Handle
 from . import shards
 from .axis import owners
 from .frozen_buffers import AfterLoading, _KeepBuffers
 from .select import chosen_members
-from .step_hooks import Handle, parameters_of, tensors_with_members
-from .undeclared import count_with_foreign
+from .undeclared import count_with_foreign, tensors_with_rows
 
 # Some rows of this process's part of a tensor, or `...` for all of it.
 _Rows: TypeAlias = list[int] | EllipsisType
+_IN_FORCE: "weakref.WeakSet[_StepGuard]" = weakref.WeakSet()
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def freeze(
@@ -53,7 +60,8 @@ def freeze(
     count = count_with_foreign(model)
     chosen = set(chosen_members("members", members, count))
     holds_shared = bool(chosen) if shared is None else shared
-    with_members = tensors_with_members("freeze", model, count, optimizer)
+    _check_optimizer(model, optimizer)
+    with_members = tensors_with_rows(model, "freeze", count)
     own = owners(model)
 
     def frozen_rows(tensor: Tensor) -> _Rows | None:
@@ -79,16 +87,45 @@ def freeze(
         handles.append(module.register_forward_pre_hook(keep))
         # Checkpointing ends a recomputation early, by an exception.
         handles.append(module.register_forward_hook(keep, always_call=True))
+    _IN_FORCE.add(guard)
     # The last step may have ended in an exception, and left values to put back.
-    endings = [guard.after_step, *(keep.undo_reset for keep in keeps)]
+    endings = [
+        guard.after_step,
+        lambda: _IN_FORCE.discard(guard),
+        *(keep.undo_reset for keep in keeps),
+    ]
     return Handle([*endings, *(handle.remove for handle in handles)])
+
+
+def _check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"expected a torch optimizer, got {type(optimizer).__name__}")
+    shards.show_shards(model)
+    trained = set(parameters_of(optimizer))
+    if trained.isdisjoint(model.parameters()):
+        # A part of a sharded model may show gathered copies, and to act on those would do nothing.
+        if any(map(shards.is_sharded, trained)):
+            raise ValueError(
+                f"the optimizer's parameters are sharded, and {type(model).__name__} shows none of "
+                "them: pass the module that fully_shard was called on"
+            )
+        warnings.warn(
+            f"the optimizer trains none of the parameters of {type(model).__name__}, so freeze "
+            "does nothing to its steps: pass the optimizer that trains it",
+            stacklevel=3,
+        )
+
+
+def is_under_a_freeze(model: nn.Module) -> bool:
+    own = set(model.parameters())
+    return any(not own.isdisjoint(guard.rows) for guard in _IN_FORCE)
 
 
 class _StepGuard:
     """Hides the frozen rows' gradients from a step, and puts their values back after it."""
 
     def __init__(self, rows: dict[Tensor, _Rows]) -> None:
-        self._rows = rows
+        self.rows = rows
         self._saved: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
@@ -97,11 +134,11 @@ class _StepGuard:
     ) -> tuple[Any, Any]:
         self.after_step()  # the step before may have ended in an exception
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        own = [p for p in parameters_of(optimizer) if p in self._rows]
+        own = [p for p in parameters_of(optimizer) if p in self.rows]
         self._clear_gradients(own)
         # Torch's optimizers leave alone what has no gradient, but a closure brings new ones.
         moving = [p for p in own if closure is not None or p.grad is not None]
-        self._saved = {p: shards.local(p)[self._rows[p]].clone() for p in moving}
+        self._saved = {p: shards.local(p)[self.rows[p]].clone() for p in moving}
         if closure is None:
             return args, kwargs
         if len(args) > 1:
@@ -124,12 +161,12 @@ class _StepGuard:
     @torch.no_grad()
     def _clear_gradients(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
-            if self._rows[parameter] is ...:
+            if self.rows[parameter] is ...:
                 parameter.grad = None
             elif parameter.grad is not None:
-                shards.local(parameter.grad)[self._rows[parameter]] = 0
+                shards.local(parameter.grad)[self.rows[parameter]] = 0
 
     @torch.no_grad()
     def _restore(self) -> None:
         for parameter, values in self._saved.items():
-            shards.local(parameter)[self._rows[parameter]] = values
+            shards.local(parameter)[self.rows[parameter]] = values

@@ -10,7 +10,15 @@ from .._other_packages.matching import match_of
 from .._stored import PLAIN_SHAPES
 from .._torch.calls import hidden_from_jit_trace
 from .._torch.modules import BOOKKEEPING
-from .axis import DECLARED, WAS_PLAIN, declared_names, member_counts, only_count, outer_modules
+from .axis import (
+    DECLARED,
+    WAS_PLAIN,
+    declared_names,
+    member_counts,
+    member_tensors,
+    only_count,
+    outer_modules,
+)
 from .foreign import ForeignLayer, foreign_layers, is_packed_layer
 from .stack_hooks import is_made_by_stack
 
@@ -58,6 +66,7 @@ def _has_a_part_for_each(module: nn.Module, count: int) -> bool:
     if type(module) is not nn.ModuleList or len(module) != count or len(set(map(repr, module))) > 1:
         return False
     has_members = any(isinstance(inner, HasMembers) for inner in module.modules())
+    has_members = has_members or any(foreign_layers(module))
     return not has_members and next(module.parameters(), None) is not None
 
 
@@ -112,3 +121,15 @@ def check_declared(model: nn.Module, count: int, caller: str) -> None:
 def count_for_rebuilding(model: nn.Module, caller: str) -> int:
     check_declared(model, count := count_with_foreign(model), caller)
     return count
+
+
+def tensors_with_rows(model: nn.Module, caller: str, count: int) -> set[Tensor]:
+    """Those that have a row for each member, in linstack's layers and in the known foreign ones."""
+    layers = known_layers(model, caller, count)
+    if packed := [layer.label for layer in layers if layer.is_packed]:
+        raise ValueError(
+            f"{caller} cannot tell apart the members of {', '.join(packed)}, which are packed end "
+            "to end: build the members as separate models, and use linstack.Ensemble"
+        )
+    found = {tensor for _, _, tensor in member_tensors(model)}
+    return found | {tensor for layer in layers for tensor in layer.tensors}

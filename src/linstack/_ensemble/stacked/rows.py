@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..._layers.members import Retired
 from ..._objects.references import Cache
 from ..._torch.batching import version
 from ..._torch.calls import is_jit_traced, is_transformed
@@ -92,17 +93,11 @@ def _check_fits(row: Tensor, values: object) -> None:
         _refuse()
 
 
-class Moved(nn.Parameter):
-    """What a parameter becomes once a row has taken its place. An optimizer may still hold it."""
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *rest: Any) -> Any:
-        if function.__name__ == "__get__" and function.__self__.__name__ not in ("grad", "data"):
-            return super().__torch_function__(function, *rest)
-        raise ValueError(
-            "this parameter has moved into a stacked Ensemble: make the optimizer afterwards, from "
-            "the ensemble's parameters, or leave out stacked=True"
-        )
+class Moved(Retired):
+    message = (
+        "this parameter has moved into a stacked Ensemble: make the optimizer afterwards, from "
+        "the ensemble's parameters, or leave out stacked=True"
+    )
 
 
 class _Unbind(torch.autograd.Function):

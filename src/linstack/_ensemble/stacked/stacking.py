@@ -1,6 +1,7 @@
 """The stacked form of an `Ensemble`: one model holds all the values, and the members their rows."""
 
 import collections
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -23,7 +24,7 @@ from ..._torch.modules import (
     tables,
 )
 from ..._torch.tracing import while_compiling
-from .rows import NOTHING_NEW, Moved, RowTable, Splitter
+from .rows import NOTHING_NEW, MemberRow, Moved, RowTable, Splitter
 
 # A module's path in a model, and the name of one of its parameters or buffers.
 Place = tuple[str, str]
@@ -157,6 +158,20 @@ class Stacking:
             parameter.__class__ = Moved
         self._remember()
 
+    def with_only(self, positions: Sequence[int]) -> "Stacking":
+        """For the same stacked model, once it has only these rows. The other members become plain
+        models, with copies of their rows."""
+        for position in set(range(len(self.members))) - set(positions):
+            copies: dict[int, Any] = {}
+            for module in self.members[position].modules():
+                if isinstance(tables(module)[0], RowTable):
+                    own = (
+                        {n: _own_copy(t, copies) for n, t in table.items()}
+                        for table in tables(module)[:2]
+                    )
+                    replace_tensor_tables(module, *own)
+        return Stacking(self.stacked, [self.members[at] for at in positions], self.places)
+
     def tensors(self) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
         """The stacked ones, each with its key, module and name."""
         for path, module in self.stacked.named_modules():
@@ -218,6 +233,10 @@ class Stacking:
         for module, theirs in self._pairs:
             vars(module)["training"] = theirs[0].training
         self._remember()
+
+
+def _own_copy(tensor: Tensor | None, copies: dict[int, Any]) -> Tensor | None:
+    return copy.deepcopy(tensor, copies) if isinstance(tensor, MemberRow) else tensor
 
 
 def _settings_of(module: nn.Module) -> list[dict[Any, Any]]:

@@ -15,6 +15,7 @@ from ..._torch.batching import Level
 from ..._torch.names import weight_norm
 from ..refusal import NotVectorisable
 from .images import batch_norm, conv2d, conv_transpose2d, group_norm, pooling
+from .losses import cross_entropy
 from .products import dot_product_attention, linear, multi_head_attention
 
 
@@ -81,6 +82,7 @@ RULES: dict[object, Callable[..., object]] = {
     F.linear: linear,
     F.multi_head_attention_forward: multi_head_attention,
     F.embedding: _embedding,
+    F.cross_entropy: cross_entropy,
     F.conv2d: conv2d,
     F.conv_transpose2d: conv_transpose2d,
     F.scaled_dot_product_attention: dot_product_attention,
