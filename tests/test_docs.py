@@ -97,6 +97,16 @@ def test_the_best_of_many():
 
 
 @pytest.mark.slow
+def test_the_sweep_stops_what_does_not_learn(tmp_path):
+    arguments = "--rates", 0, 0.01, "--decays", 0.1, "--epochs", 4, "--patience", 1
+    output = run_python("examples/sweep.py", *arguments, "--plot", plot := tmp_path / "plot.png")
+    assert "rate 0.01 and decay 0.1" in output
+    assert float(re.search(r"([\d.]+)%", output)[1]) > 80
+    assert int(re.search(r"2 settings and (\d+) epochs", output)[1]) <= 6
+    assert plot.exists()
+
+
+@pytest.mark.slow
 def test_redq_fits_its_critics():
     output = run_python("examples/redq.py", "--episodes", 1, "--updates", 2)
     assert float(re.search(r"critics (\S+)", output)[1]) < 5  # Predicting zero gives about 40.

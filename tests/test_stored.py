@@ -118,6 +118,13 @@ def test_a_pickled_optimizer_still_trains_its_model(path):
         _assert_takes_the_next_step(stored["module"], stored["optimizer"], stored)
 
 
+def test_the_optimizers_for_members_resume_with_their_settings():
+    for stored in _entries(STORED / "training" / "optim-0.5.pt"):
+        optimizer = type(stored["optimizer"])(stored["module"])
+        optimizer.load_state_dict(stored["optimizer_state"])
+        _assert_takes_the_next_step(stored["module"], optimizer, stored)
+
+
 def test_an_ensemble_resumes_from_state_dicts():
     stored, _ = _entries(STORED / "training" / "ensemble-0.2.pt")
     model = linstack.Ensemble([Critic() for _ in range(3)], stacked=True)

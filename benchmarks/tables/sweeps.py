@@ -16,6 +16,7 @@ from ..candidate import OURS, Candidate, Case, Shape, Table, Target
 from .steps import flops_of, mlp
 
 ONE_SETTING = "one setting"
+AS_A_STACK = f"{OURS} as a stack"
 QUARTER = f"{OURS} with a quarter left"
 
 
@@ -43,10 +44,35 @@ def _sweep(shape: Shape, like: dict[str, Any]) -> Case:
             is_floor=count < members,
         )
 
+    def as_a_stack() -> Candidate:
+        stack = linstack.accelerate(linstack.stack(models))
+
+        def loss(x: Tensor) -> Tensor:
+            scores = stack(x.transpose(0, 1)).transpose(0, 1).flatten(0, 1)
+            return F.cross_entropy(scores, labels.flatten(), reduction="sum") / rows
+
+        return Candidate(loss, x, [], optimizer=ours(stack))
+
+    def separate_runs() -> Candidate:
+        own = copy.deepcopy(models)
+        optimizers = [
+            torch.optim.AdamW(model.parameters(), rate, weight_decay=decay)
+            for model, rate, decay in zip(own, rates, decays, strict=True)
+        ]
+
+        def train() -> None:
+            for model, optimizer, *data in zip(own, optimizers, x, labels, strict=True):
+                optimizer.zero_grad()
+                _loss(model, *data).backward()
+                optimizer.step()
+
+        return Candidate(functools.partial(summed, own), x, [], train=train)
+
     def summed(models: list[nn.Module], x: Tensor) -> Any:
         return sum(map(_loss, models, x, labels))
 
     def loop() -> Candidate:
+        """With one backward pass, and one fused optimizer."""
         own = copy.deepcopy(models)
         groups = [
             {"params": model.parameters(), "lr": rate, "weight_decay": decay}
@@ -59,6 +85,8 @@ def _sweep(shape: Shape, like: dict[str, Any]) -> Case:
     builders = {
         OURS: lambda: together(ours),
         QUARTER: lambda: together(ours, members // 4),
+        AS_A_STACK: as_a_stack,
+        "separate runs": separate_runs,
         "loop": loop,
         ONE_SETTING: lambda: together(
             lambda m: torch.optim.AdamW(m.parameters(), 1e-5, fused=True)
@@ -77,11 +105,17 @@ SWEEP = Table(
     "rows, members, widths",
     [(32, 32, 49, 64, 64, 10), (32, 256, 49, 64, 64, 10), (32, 64, 784, 128, 10)],
     _sweep,
-    ["loop", "JAX", ONE_SETTING],
+    ["JAX", "separate runs", "loop", ONE_SETTING],
     targets=[
         Target("JAX", "train", 1.4),
         Target("JAX", "train", 1, every_shape=True),
-        Target("loop", "train", 25, applies=lambda shape: shape[1] == 256, remark="256 members"),
+        Target(
+            "separate runs",
+            "train",
+            25,
+            applies=lambda shape: shape[1] == 256,
+            remark="256 members",
+        ),
         Target(ONE_SETTING, "train", 1),
         Target(OURS, "train", 3, ours=QUARTER),
     ],

@@ -219,111 +219,13 @@ class OuterProductTask {
     }
   }
 
-  const Pointer* rows_of(const Side& side, const RowBatch& batch) const {
-    return &side == &down_ ? batch.down : batch.across;
-  }
-
-  // The batch's rows of one side, as a factor.
-  Factor lines_of(const Side& side, const RowBatch& batch, Line* lines) const {
-    const Pointer* rows = rows_of(side, batch);
-    for (Index k = 0; k < batch.count; ++k)
-      lines[k] = {rows[k], scale_for(side, batch.group[k], {0, 0})};
-    return {false, side.rows.column_stride, lines, {}, 0, side.columns.begin};
-  }
-
-  // Either side may be the one whose zeros are skipped. If it is `across`, the results come out
-  // transposed.
-  bool added_sparsely(const RowBatch& batch) {
-    if (across_.bias_grad || batch.count < kTileRows || !across_.columns.size()) return false;
-    SparseScratch& scratch = scratch_.sparse;
-    Choice best{Skipping::kNone, 0};
-    const Side *left = nullptr, *right = nullptr;
-    for (const auto& [side, other] : {std::pair{&down_, &across_}, {&across_, &down_}}) {
-      const Index size = side->columns.size(), chunks = ceil_div(size, kSparseRows);
-      const SparseCosts costs{ceil_div(size, chunks), batch.count, other->columns.size(), true,
-                              side == &across_};
-      const Index stride = side->rows.column_stride;
-      const Address first = rows_of(*side, batch)[0] + side->columns.begin * stride;
-      if (!costs.is_worth_a_look() || !has_zeros(first, stride, size, scratch)) continue;
-      Choice choice = choose_skipping(lines_of(*side, batch, scratch.left), batch.count, size,
-                                      side->rows.is_gradient, costs, scratch);
-      choice.cycles *= chunks;
-      if (choice.skipping != Skipping::kNone && (!left || choice.cycles < best.cycles))
-        best = choice, left = side, right = other;
-    }
-    if (!left) return false;
-    if (down_.bias_grad) add_batch_to_bias_grad(batch);
-    add_sparsely(batch, best.skipping, *left, *right);
-    return true;
-  }
-
-  void add_sparsely(const RowBatch& batch, Skipping skipping, const Side& left_side,
-                    const Side& right_side) {
-    SparseScratch& scratch = scratch_.sparse;
-    Factor left = lines_of(left_side, batch, scratch.left);
-    Factor right = lines_of(right_side, batch, scratch.right);
-    right.skipped = 0;
-    const Range all_rows = left_side.columns, all_columns = right_side.columns;
-    const bool is_transposed = &left_side == &across_;
-    const bool has_sinks = direct_ && weight_grad_ && !is_transposed;
-    const Index height = even_block(all_rows.size(), kSparseRows, kLine);
-    const Index width = even_block(all_columns.size(), kMaxColumns, kFewestUnits * kUnit);
-    for (; left.skipped < all_rows.end; left.skipped += height) {
-      const Range rows{left.skipped, std::min(left.skipped + height, all_rows.end)};
-      SparseProduct product(skipping, left, right, rows.size(), batch.count, scratch,
-                            scratch_.lookahead);
-      for (Index first = all_columns.begin; first < all_columns.end; first += width) {
-        const Range block{first, std::min(first + width, all_columns.end)};
-        for (Index row = 0; has_sinks && row < rows.size(); ++row)
-          scratch.sinks[row] = sink_for(rows.begin + row, block);
-        product.run(block, has_sinks ? scratch.sinks : nullptr, [&](Flat results, Range columns) {
-          if (!is_transposed) return take(results, batch.group[0], rows, columns);
-          for (Index at = 0; at < rows.size(); at += kTransposedRows) {
-            const Index count = std::min(kTransposedRows, rows.size() - at);
-            const Flat turned{scratch.panel, columns.size(), count, kTransposedRows};
-            pack_columns<false>(turned, 0, [&](Index row, int) { return results[at + row]; });
-            take(turned, batch.group[0], columns, {rows.begin + at, rows.begin + at + count});
-          }
-        });
-      }
-    }
-  }
-
-  // Takes part of a group's dy.T @ x to the gradients.
-  void take(Flat product, Index group, Range chunk, Range block) {
-    if (direct_ && weight_grad_) {
-      for (Index row = 0; row < chunk.size(); ++row)
-        sink_for(chunk.begin + row, block).put_all(0, product[row], block.size());
-      return;
-    }
-    std::fill_n(scratch_.across_scale_grad, round_up(block.size(), kLanes), 0.f);
-    for (Index row = 0; row < chunk.size(); ++row)
-      distribute(product[row], group, chunk.begin + row, block);
-    if (across_.scale_grad)
-      add_to(across_.scale_grad + group * across_.width + block.begin, scratch_.across_scale_grad,
-             block.size());
-  }
-
-  void add_batch_to_bias_grad(const RowBatch& batch) {
-    const Index stride = down_.rows.column_stride;
-    float* const sums = scratch_.other_row;
-    for (Index first = down_.columns.begin; first < down_.columns.end; first += kMaxColumns) {
-      const Index size = std::min(kMaxColumns, down_.columns.end - first);
-      for (Index k = 0; k < batch.count;) {
-        const Index group = batch.group[k],
-                    end = std::min(k + 32, batch.count);  // short sums in float
-        std::fill_n(sums, round_up(size, kLanes), 0.f);
-        for (; k < end && batch.group[k] == group; ++k) {
-          const float* row =
-              contiguous(batch.down[k] + first * stride, stride, size, nullptr, scratch_.row);
-          for_each_vector(size, [&](Index at, auto part) LINSTACK_ALWAYS {
-            store(sums + at, load(sums + at) + part.get(row + at));
-          });
-        }
-        add_to(down_.bias_grad + group * down_.width + first, sums, size);
-      }
-    }
-  }
+  // These are in sparse_tasks.h.
+  const Pointer* rows_of(const Side& side, const RowBatch& batch) const;
+  Factor lines_of(const Side& side, const RowBatch& batch, Line* lines) const;
+  bool added_sparsely(const RowBatch& batch);
+  void add_sparsely(const RowBatch& batch, Skipping skipping, const Side& left, const Side& right);
+  void take(Flat product, Index group, Range chunk, Range block);
+  void add_batch_to_bias_grad(const RowBatch& batch);
 
   // The time goes into writing the gradient, so it is written row after row.
   void add_few_rows(const RowBatch& batch) {

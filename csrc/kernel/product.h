@@ -77,85 +77,18 @@ class ProductTask {
     const Method method = job_.typical_rows ? cheapest_method(job_, job_.typical_rows, job_.outputs)
                                             : cheapest_method(job_, rows, outputs.size());
     Cursor rest(job_.grouping, task_, groups);
-    const Index height = std::min(rows, even_block(rows, kSparseRows, 1));
     const bool may_skip =
         method == Method::kPacked && !job_.column_sums && !is_bfloat16(job_.y.data);
-    if (!may_skip || !costs_of(height).is_worth_a_look())
-      return multiply_densely(method, groups, rest, rows);
-
-    // Dense blocks that follow each other go together, so that the weights are packed only once.
-    Cursor dense = rest;
-    Index dense_rows = 0;
-    for (; rows > 0; rows -= height) {
-      const Index count = std::min(rows, height);
-      const Cursor block = rest.split_off(count);
-      const Skipping skipping = skipping_for(block, count);
-      if (skipping == Skipping::kNone) {
-        dense_rows += count;
-        continue;
-      }
-      if (dense_rows) multiply_densely(method, groups, dense.split_off(dense_rows), dense_rows);
-      multiply_sparsely(skipping, groups.begin, block, count);
-      dense = rest, dense_rows = 0;
-    }
-    if (dense_rows) multiply_densely(method, groups, dense, dense_rows);
+    may_skip ? multiply_by_blocks(groups, rest, rows)
+             : multiply_densely(method, groups, rest, rows);
   }
 
-  SparseCosts costs_of(Index rows) const {
-    return {rows, job_.inputs, task_.outputs.size(), false, false};
-  }
-
-  // The rows of x as a left factor.
-  Factor lines_of(Cursor cursor) const {
-    Line* line = scratch_.sparse.left;
-    for (Run run; (run = cursor.take(kSparseRows)).count;) {
-      const Pointer x = job_.x.at<Pointer>(run, 0);
-      const float* scale = job_.input_scale ? job_.input_scale + run.group * job_.inputs : nullptr;
-      for (Index row = 0; row < run.count; ++row) *line++ = {x + row * job_.x.row_stride, scale};
-    }
-    return {true, job_.x.column_stride, scratch_.sparse.left, {}, 0};
-  }
-
-  Skipping skipping_for(Cursor cursor, Index rows) const {
-    const Address first = job_.x.at(Cursor(cursor).take(1), 0);
-    if (!has_zeros(first, job_.x.column_stride, job_.inputs, scratch_.sparse))
-      return Skipping::kNone;
-    return choose_skipping(lines_of(cursor), rows, job_.inputs, job_.x.is_gradient, costs_of(rows),
-                           scratch_.sparse)
-        .skipping;
-  }
-
-  // The blocks of depth are those of the tile, so that the sums are rounded alike.
-  void multiply_sparsely(Skipping skipping, Index first_group, Cursor cursor, Index rows) {
-    const Weights& weights = job_.weights;
-    const Address matrix = weights.data + first_group * weights.group_stride;
-    const Index depth = even_block(job_.inputs, kBlockDepth, kLine);
-    const Range outputs = task_.outputs;
-    Factor left = lines_of(cursor);
-    for (; left.skipped < job_.inputs; left.skipped += depth) {
-      const Range inputs{left.skipped, std::min(left.skipped + depth, job_.inputs)};
-      const Address first = matrix + inputs.begin * weights.input_stride;
-      const Factor right =
-          weights.input_stride == 1
-              ? Factor{true, 1, nullptr, first, weights.output_stride}
-              : Factor{false, weights.output_stride, nullptr, first, weights.input_stride};
-      // An absent scale or addend is a constant of only kMaxColumns.
-      SparseProduct product(skipping, left, right, rows, inputs.size(), scratch_.sparse,
-                            scratch_.lookahead);
-      const Index width = even_block(outputs.size(), kMaxColumns, kFewestUnits * kUnit);
-      for (Index output = outputs.begin; output < outputs.end; output += width) {
-        const WeightBlock block{matrix, {output, std::min(output + width, outputs.end)}, inputs};
-        Sink* sink = scratch_.sparse.sinks;
-        Cursor again = cursor;
-        for (Run run; (run = again.take(rows)).count;) {
-          float* y = job_.y.at<Pointer>(run, output).floats();
-          for (Index row = 0; row < run.count; ++row)
-            *sink++ = sink_for(run.group, y + row * job_.y.row_stride, block);
-        }
-        product.run(block.outputs, scratch_.sparse.sinks, [](Flat, Range) {});
-      }
-    }
-  }
+  // These are in sparse_tasks.h.
+  void multiply_by_blocks(Range groups, Cursor rest, Index rows);
+  SparseCosts costs_of(Index rows) const;
+  Factor lines_of(Cursor cursor) const;
+  Skipping skipping_for(Cursor cursor, Index rows) const;
+  void multiply_sparsely(Skipping skipping, Index first_group, Cursor cursor, Index rows);
 
   void multiply_densely(Method method, Range groups, Cursor rest, Index rows) {
     const Range outputs = task_.outputs;

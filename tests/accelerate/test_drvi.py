@@ -11,7 +11,7 @@ import torch
 from scvi.external import DRVI
 from torch.testing import assert_close
 
-from linstack import accelerate, auto_accelerate, convert, use_backend
+from linstack import StackedLinearLayer, accelerate, auto_accelerate, convert, optim, use_backend
 from linstack._backends.kept_terms import KeptTermsPlan
 from tests.backends.test_gpu_counts import assert_no_more_work_than_the_peer
 from tests.support import chains_behind, plans_behind, ran_on_a_kernel, run_python
@@ -294,3 +294,30 @@ def test_during_a_fit_a_model_converts_only_before_its_optimizer_is_made():
     assert early.layer.r_group.grad is not None
     with pytest.raises(ValueError, match="optimizer only after"):
         _fit(late)
+
+
+def test_lightning_trains_with_our_optimizer_and_resumes(tmp_path):
+    """It stands here because Lightning comes with scvi-tools."""
+
+    class Sweep(lightning.LightningModule):
+        def __init__(self, rates):
+            super().__init__()
+            self.layer, self.rates = StackedLinearLayer(3, 4, 1), rates
+            torch.nn.init.zeros_(self.layer.bias)
+
+        def training_step(self, x):
+            return self.layer(x).sum()
+
+        def configure_optimizers(self):
+            optimizer = optim.SGD(self, self.rates)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def fit(model, epochs, **options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(max_epochs=epochs, accelerator="cpu", **quiet)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(1, 1, 4)), **options)
+        return trainer
+
+    fit(Sweep([1, 2, 4]), 1).save_checkpoint(path := tmp_path / "sweep.ckpt")
+    fit(resumed := Sweep(0), 2, ckpt_path=path)
+    assert_close(resumed.layer.bias.flatten(), torch.tensor([-1.5, -3, -6]))

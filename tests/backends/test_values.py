@@ -296,8 +296,9 @@ def test_no_features(backend, inputs, outputs):
         pair = (functools.partial(f, reduce=reduce) for f in (stacked_linear, stacked_loop))
         assert_as_accurate_as_torch(*pair, stacked)
     scales = randn(3, inputs), randn(3, outputs), randn(3, outputs)
-    rank_one = randn(7, inputs), randn(outputs, inputs), *scales
-    assert_as_accurate_as_torch(batch_linear, rank_one_formula, rank_one)
+    rank_one = randn(70, inputs), randn(outputs, inputs), *scales
+    for needed in (None, [False, False, False, True, False]):
+        assert_as_accurate_as_torch(batch_linear, rank_one_formula, rank_one, needed)
 
 
 @pytest.mark.parametrize("rows", [1, 40])

@@ -689,3 +689,36 @@ def test_drawn_programs_that_reuse_forget_and_overwrite_their_values(program):
     # vmap cannot add the members' own values into one tensor that they share.
     assert said == ["vectorised"] or any(each is _ADD_IN_PLACE for each, *_ in program)
     assert_members_equal(ensemble, models, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("labels_dim", [0, None])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"reduction": "sum"},
+        {"reduction": "none"},
+        {"ignore_index": 1},
+        {"ignore_index": 1, "label_smoothing": 0.2},
+        {"weight": torch.tensor([1.0, 2, 3])},
+    ],
+    ids=str,
+)
+def test_a_cross_entropy_inside_map(stacked, labels_dim, options, at_any_cost):
+    models = [nn.Sequential(nn.Linear(4, 3), nn.Tanh()) for _ in range(3)]
+    ensemble = Ensemble(copy.deepcopy(models), stacked=stacked)
+    x, labels = torch.randn(3, 6, 4, requires_grad=True), torch.randint(3, (3, 6))
+    labels[2] = 1  # Where all labels are ignored, the mean is NaN and the gradient zero.
+    labels = labels if labels_dim == 0 else labels[0].expand(3, -1)
+
+    def loss(model, x, labels):
+        return F.cross_entropy(model(x), labels, **options)
+
+    expected = torch.stack(list(map(loss, models, x, labels)))
+    given = labels if labels_dim == 0 else labels[0]
+    for _ in range(2):
+        found = ensemble.map(loss, x, given, in_dims=(0, labels_dim))
+    assert chains_behind(found)
+    assert_close(found, expected, equal_nan=True)
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (found, expected)))

@@ -145,8 +145,8 @@ def test_an_earlier_view_never_shows_another_member(build):
         if isinstance(model, linstack.Ensemble):
             assert_close(outputs(view), values)
         else:
-            with pytest.raises(ValueError, match="keep_members_"):
-                outputs(view)
+            with pytest.raises(ValueError, match="renumbered"):
+                view(X[:, None])
 
 
 class _Factored(torch.optim.Adam):

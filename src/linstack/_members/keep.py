@@ -26,7 +26,7 @@ _ELEMENTWISE = (
 _TENSOR_BY_TENSOR = optim.Adafactor, optim.Muon, optim.SparseAdam
 
 
-class _Replaced(Retired):
+class Replaced(Retired):
     message = "keep_members_ has replaced this parameter: pass it every optimizer of the model"
 
 
@@ -74,7 +74,7 @@ def keep_members_(
             each._keep(kept, successors)
     for tensor in with_rows:
         if type(tensor) is nn.Parameter:
-            tensor.__class__ = _Replaced
+            tensor.__class__ = Replaced
 
 
 def _check_model(model: nn.Module, with_rows: dict[Tensor, None]) -> None:

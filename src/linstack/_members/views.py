@@ -34,6 +34,7 @@ from .._torch.modules import (
     usual_call,
 )
 from .axis import IS_A_VIEW, WHOLE, counts_of, names_with_members, outer_modules
+from .keep import Replaced
 from .picks import Pick, Picked, PickedBuffers, forward_on_copied_buffers
 from .select import some_members
 from .shards import check_not_sharded
@@ -104,6 +105,8 @@ class _Following(Cache):
         view = self._view()
         if not torch.compiler.is_dynamo_compiling() and self._outline.watch.has_changed():
             old, new = self._outline, _outline_of(self._model)
+            if any(type(t) is Replaced for own in old.tables for t in own[0].values()):
+                raise ValueError("keep_members_ has renumbered the members: make this view anew")
             self._outline = new
             if (old.children, old.names) == (new.children, new.names):
                 _copy_changes(view, old, new)
