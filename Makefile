@@ -113,7 +113,7 @@ sanitize sanitize-quick: setup
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(PYTEST) $(WORKERS) --capture=sys -k '$(ON_THE_KERNEL) and not $(ABOUT_MEMORY)' \
 		tests/arguments tests/fusing tests/accelerate/test_fast_dropout.py \
-		tests/accelerate/test_embeddings.py \
+		tests/accelerate/test_embeddings.py tests/members/test_optim.py \
 		$(patsubst %,tests/backends/test_%.py,values limits bfloat16 masks zeros kept_terms sanitizers)
 
 lint: setup

@@ -110,6 +110,7 @@ def test_an_optimizer_for_each_member_and_one_that_looks_at_whole_tensors():
     for optimizer in optimizers:
         train(together, optimizer, 1)
     keep_members_(together, optimizers, [2])
+    keep_members_(together, optimizers, [0])
     assert [len(optimizer.state) for optimizer in optimizers] == [0, 0, 5]
 
 

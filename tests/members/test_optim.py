@@ -385,3 +385,26 @@ def test_the_kernel_raises_for_a_state_of_another_size(cpu_backend):
     with pytest.raises(RuntimeError, match=r"state to have shape \(6\), got \(4\)"):
         optimizer.step()
     assert torch.equal(layer.weight, before)
+
+
+def test_a_parameter_may_move_to_another_group_but_not_be_replaced():
+    layer = linstack.StackedLinearLayer(2, 4, 1)
+    optimizer, before = optim.SGD(layer, [1, 2]), layer.bias.clone()
+    optimizer.param_groups[0]["params"] = []
+    optimizer.add_param_group({"params": layer.bias})
+    layer(X[:1, None]).sum().backward()
+    optimizer.step()
+    assert_close((before - layer.bias).flatten(), torch.tensor([1.0, 2]))
+    optimizer.param_groups[1]["params"] = [copy.deepcopy(layer.bias)]
+    with pytest.raises(RuntimeError, match=r"shape \(2, 1\) has been replaced"):
+        optimizer.step()
+
+
+def test_a_cuda_graph_is_refused(monkeypatch):
+    layer = linstack.StackedLinearLayer(2, 4, 1).double()
+    optimizer = optim.AdamW(layer)
+    outputs(layer).sum().backward()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="cannot capture linstack's AdamW"):
+        optimizer.step()

@@ -83,6 +83,11 @@ def update_in_torch(
     rule: Rule, rate: float, parameters: list[tuple[Trained, Sequence[Settings]]]
 ) -> None:
     """Each comes with the settings of its rows. Nothing is read from a device."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"a CUDA graph cannot capture linstack's {rule}, whose rates and counts of steps are "
+            "on the host: call its step outside the graph"
+        )
     alike = collections.defaultdict(list)
     for each, rows in parameters:
         if len(set(rows)) == 1:

@@ -102,7 +102,7 @@ def _checked_optimizers(
         if not isinstance(optimizer, optim.Optimizer):
             raise TypeError(f"expected a torch optimizer, a list of them or None, got {name}")
         trained = parameters_of(optimizer)
-        if own.isdisjoint(trained):
+        if trained and own.isdisjoint(trained):
             raise ValueError(f"this {name} trains none of the parameters of {type(model).__name__}")
         has_rows = not with_rows.keys().isdisjoint(trained)
         if not isinstance(optimizer, _ELEMENTWISE + (() if has_rows else _TENSOR_BY_TENSOR)):

@@ -66,9 +66,21 @@ class MemberOptimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             # All is checked before anything changes.
+            self._check_its_parameters()
             for arguments in [self._prepared(group) for group in self.param_groups]:
                 self._update(*arguments)
         return loss
+
+    def _check_its_parameters(self) -> None:
+        """Some tools put new parameters into the groups, which would then pass for shared ones."""
+        trained = {parameter for group in self.param_groups for parameter in group["params"]}
+        lost = {parameter.shape for parameter in self._spans.keys() - trained}
+        for parameter in trained - self._spans.keys() if lost else ():
+            if parameter.shape in lost:
+                raise RuntimeError(
+                    f"a parameter of shape {tuple(parameter.shape)} has been replaced, so its "
+                    "members are unknown: make the optimizer after sharding or preparing the model"
+                )
 
     def _prepared(self, group: Group) -> tuple[float, Table, list[Trained]]:
         rate, table = settings.checked("lr", group["lr"], self._members), self._table(group)
@@ -153,5 +165,5 @@ def _check_shapes(state: dict[str, Any], parameter: Tensor) -> None:
         if name != "step" and isinstance(value, Tensor) and value.shape != parameter.shape:
             raise ValueError(
                 f"expected the state's {name} to have shape {tuple(parameter.shape)}, got "
-                f"{tuple(value.shape)}: after keep_members_, call it before you load"
+                f"{tuple(value.shape)}: give the model as many members as it was saved with"
             )
