@@ -26,7 +26,7 @@ X = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
 SETTINGS = {
     "AdamW": {
         "lr": [0.01, 0.001, 0.03, 0],
-        "betas": [(0.9, 0.999), (0, 0.5), (0.5, 0), (0.8, 0.99)],
+        "betas": [(0.9, 0.999), (0, 0.5), (0.5, 0.9), (0.8, 0.99)],
         "eps": [1e-4, 1e-2, 1e-3, 1e-4],
         "weight_decay": [0, 3, 0.1, 1],
     },
@@ -92,8 +92,7 @@ def test_a_sweep_equals_separate_runs(name, build, dtype, device):
         own = alone(name, model, member)
         clip = functools.partial(nn.utils.clip_grad_norm_, [*model.parameters()], limits[member])
         train(model, own, 6, lr_scheduler.ExponentialLR(own, 0.8), clip)
-    # With a second beta of 0, Adam magnifies the rounding of a small gradient.
-    assert_members_are(together, models, **{"atol": 1e-3, "rtol": 0} if dtype.itemsize == 4 else {})
+    assert_members_are(together, models, **{"atol": 1e-4, "rtol": 0} if dtype.itemsize == 4 else {})
 
 
 class _Rows(nn.Module):
