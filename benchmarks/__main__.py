@@ -101,8 +101,7 @@ def main() -> None:
     if len(sys.argv) > 1 and sys.argv[1] in _PROGRAMS:
         return importlib.import_module(_PROGRAMS[sys.argv.pop(1)], __package__).main()
     options = _arguments()
-    if options.intel_paths and not machine.is_on_intel_paths():
-        sys.exit(machine.rerun_on_intel_paths())
+    machine.rerun_if_asked(options.intel_paths)
     like = {"device": options.device, "dtype": getattr(torch, options.dtype)}
     tables = [t for n in options.names for t in (SUITES[n][0] if n in SUITES else [TABLES[n]])]
     hardware, software = machine.describe(**like)

@@ -40,14 +40,16 @@ def is_on_intel_paths() -> bool:
     return "intel_paths.so" in os.environ.get("LD_PRELOAD", "")
 
 
-def rerun_on_intel_paths() -> int:
-    """Run this command again with intel_paths.c preloaded, and return its exit status."""
+def rerun_if_asked(for_intel_paths: bool) -> None:
+    """Run this command again with intel_paths.c preloaded, and exit with its status."""
+    if not for_intel_paths or is_on_intel_paths():
+        return
     source = Path(__file__).with_name("intel_paths.c")
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/intel_paths.so"
         compiler = os.environ.get("CC", "cc")
         subprocess.run([compiler, "-shared", "-fPIC", source, "-o", library], check=True)
-        return subprocess.call(sys.orig_argv, env=os.environ | {"LD_PRELOAD": library})
+        sys.exit(subprocess.call(sys.orig_argv, env=os.environ | {"LD_PRELOAD": library}))
 
 
 def _processor() -> str:

@@ -7,7 +7,6 @@ digits (from scikit-learn). The critics are those of Stable-Baselines3's SAC on 
 import argparse
 import copy
 import statistics
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -145,8 +144,7 @@ def main() -> None:
     add("--intel-paths", action="store_true", help="as for the tables")
     add("--output", type=Path, help="by default in results/")
     options = parser.parse_args()
-    if options.intel_paths and not machine.is_on_intel_paths():
-        sys.exit(machine.rerun_on_intel_paths())
+    machine.rerun_if_asked(options.intel_paths)
     groups = {
         "TabM on randhie, over the plain package": [
             _tabm("randhie", arch_type, width, options.steps)

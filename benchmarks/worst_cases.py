@@ -3,7 +3,6 @@
 import argparse
 import copy
 import statistics
-import sys
 import warnings
 from pathlib import Path
 
@@ -97,8 +96,7 @@ def main() -> None:
     add("--intel-paths", action="store_true", help="as for the tables")
     add("--output", type=Path, help="by default in results/")
     options = parser.parse_args()
-    if options.intel_paths and not machine.is_on_intel_paths():
-        sys.exit(machine.rerun_on_intel_paths())
+    machine.rerun_if_asked(options.intel_paths)
     seeds = options.seeds or range(options.first, options.first + options.models)
     results = dict(
         ratios(draw(seed), options.seconds) for seed in tqdm(seeds, leave=False, disable=None)

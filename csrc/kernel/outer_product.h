@@ -242,16 +242,10 @@ class OuterProductTask {
       for (Range block = span_at(across_, across_.columns.begin); block.size() > 0;
            block = span_at(across_, block.end)) {
         load_block(batch, block, false);
-        float* target = weight_grad_row(chunk.begin, block);
         const Index stride = down_.weight_grad_stride;
-        const ShallowRows rows{chunk.size(),
-                               scratch_.results[0],
-                               1,
-                               kMaxColumns,
-                               kOnes.values,
-                               {target, kOnes.values, overwrites_ ? kZeros.values : target},
-                               stride,
-                               overwrites_ ? 0 : stride};
+        const ShallowRows rows{
+            chunk.size(), scratch_.results[0],          1,      kMaxColumns,
+            kOnes.values, sink_for(chunk.begin, block), stride, overwrites_ ? 0 : stride};
         const float* right[kShallowDepth];
         for (Index k = 0; k < batch.count; ++k)
           right[k] = static_cast<const float*>(scratch_.in_place.rows[k]);
@@ -348,10 +342,9 @@ class OuterProductTask {
         if (column == chunk.end) continue;
         if (needs_weights) upcoming.rows[upcoming.count++] = weight_row(column, block).floats();
         if (!weight_grad_) continue;
-        float* target = weight_grad_row(column, block);
-        upcoming.rows[upcoming.count++] = target;
-        if (direct_)
-          panel.sinks[row] = {target, kOnes.values, overwrites_ ? kZeros.values : target};
+        const Sink sink = sink_for(column, block);
+        upcoming.rows[upcoming.count++] = sink.target;
+        if (direct_) panel.sinks[row] = sink;
       }
       const Packed right{scratch_.block, depth_of(batch, packed), block.size()};
       if (!packed) {

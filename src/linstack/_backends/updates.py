@@ -18,11 +18,10 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from .._op.context import forced
-from .._torch.calls import is_traced
+from .._torch.calls import ORDINARY_TYPES, is_traced
 from . import cpu
 
 Rule = Literal["AdamW", "SGD"]
-_ORDINARY = Tensor, torch.nn.Parameter
 
 
 class Settings(NamedTuple):
@@ -59,7 +58,7 @@ class Trained(NamedTuple):
 def is_for_the_kernel(each: Trained) -> bool:
     for tensor in each[2:]:
         if tensor is not None and not (
-            type(tensor) in _ORDINARY
+            type(tensor) in ORDINARY_TYPES
             and tensor.is_cpu
             and tensor.dtype is torch.float32
             and tensor.layout is torch.strided

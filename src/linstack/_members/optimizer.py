@@ -11,6 +11,7 @@ from .._backends.updates import Rule, Settings, Table, Trained
 from .._torch.calls import never_compiled
 from . import settings, shards
 from .axis import owners
+from .freeze import parameters_of
 from .undeclared import count_with_foreign, tensors_with_rows
 
 Group = dict[str, Any]
@@ -73,7 +74,7 @@ class MemberOptimizer(torch.optim.Optimizer):
 
     def _check_its_parameters(self) -> None:
         """Some tools put new parameters into the groups, which would then pass for shared ones."""
-        trained = {parameter for group in self.param_groups for parameter in group["params"]}
+        trained = set(parameters_of(self))
         lost = {parameter.shape for parameter in self._spans.keys() - trained}
         for parameter in trained - self._spans.keys() if lost else ():
             if parameter.shape in lost:

@@ -16,7 +16,7 @@ from .names import NO_KERNELS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_ORDINARY_TYPES = (Tensor, nn.Parameter)
+ORDINARY_TYPES = (Tensor, nn.Parameter)
 _NO_TENSOR = (0,)  # Of this, `has_torch_function` tells whether a function mode is on.
 
 Mode: TypeAlias = Literal["eager", "compiled", "plain"]
@@ -34,7 +34,7 @@ def mode_of(*tensors: Tensor | None) -> Mode:
         return "plain"
     # `is_compiling()` would be true in every thread while one thread compiles.
     if is_dynamo_compiling():
-        are_ordinary = all(t is None or type(t) in _ORDINARY_TYPES for t in tensors)
+        are_ordinary = all(t is None or type(t) in ORDINARY_TYPES for t in tensors)
         is_alone = not (is_exported() or _any_mode_but_default_device())
         return "compiled" if are_ordinary and is_alone else "plain"
     if has_torch_function(_NO_TENSOR) and _any_mode_but_default_device():
@@ -44,7 +44,7 @@ def mode_of(*tensors: Tensor | None) -> Mode:
     try:
         for tensor in tensors:
             if tensor is not None:
-                if type(tensor) not in _ORDINARY_TYPES or tensor.is_neg():
+                if type(tensor) not in ORDINARY_TYPES or tensor.is_neg():
                     return "plain"
                 tensor.data_ptr()
     except RuntimeError:  # It has no storage.
@@ -54,7 +54,7 @@ def mode_of(*tensors: Tensor | None) -> Mode:
 
 def is_plain_cpu_tensor(x: Any) -> bool:
     """Whether it is an ordinary tensor on a CPU, whose sizes we may read unobserved."""
-    if is_dynamo_compiling() or type(x) not in _ORDINARY_TYPES or is_jit_traced():
+    if is_dynamo_compiling() or type(x) not in ORDINARY_TYPES or is_jit_traced():
         return False
     return not (has_torch_function(_NO_TENSOR) and _any_mode_but_default_device()) and x.is_cpu
 

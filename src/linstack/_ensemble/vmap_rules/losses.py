@@ -22,9 +22,8 @@ def cross_entropy(level: Level, input: Tensor, target: Tensor, **options: Any) -
 def _of_all_rows(level: Level, scores: Tensor, labels: Tensor, options: Any) -> Tensor | None:
     if scores.dim() != 3 or labels.shape != scores.shape[:2] or labels.dtype is not torch.int64:
         return None
-    if (
-        scores.element_size() < 4
-    ):  # A sum of 16-bit losses could overflow where their mean does not.
+    # A sum of 16-bit losses could overflow where their mean does not.
+    if scores.element_size() < 4:
         return None
     reduction, each_row = options["reduction"], options | {"reduction": "none"}
     losses = F.cross_entropy(scores.flatten(0, 1), labels.flatten(), **each_row).view(labels.shape)
