@@ -16,6 +16,8 @@ struct MaskedOuterProduct {
   static_assert(kSparseRows == kBlockDepth, "the bits are transposed in place");
   // An entry has been rounded up to three times, and is compared with a product of five others.
   static constexpr std::uint32_t kUlps = 16;
+  // Rounding leaves most entries much closer. Gaps that are larger throughout are part of the data.
+  static constexpr float kTypicalUlps = 2.5f;
 
   alignas(64) std::uint64_t bits[kWords][kSparseRows];
   alignas(64) float line_factors[kSparseRows], place_factors[kBlockDepth];
@@ -28,6 +30,8 @@ struct MaskedOuterProduct {
     // can.
     std::uint64_t first[kWords] = {}, known[kWords] = {};
     bool has_first = false;
+    Vector squared_gaps{};
+    Index nonzeros = 0;
     for (Index i = 0; i < count; ++i) {
       const float* line = lines.read(i, places, buffer);
       for (Index word = 0; word < words; ++word)
@@ -42,12 +46,13 @@ struct MaskedOuterProduct {
           if (!is_moderate(__builtin_fabsf(place_factors[j] = line[j] / factor))) return false;
         }
         known[word] |= bits[word][i];
+        nonzeros += __builtin_popcountll(bits[word][i]);
         if (!has_first) first[word] = known[word];
       }
       has_first = has_first || first_in_both(i, first, words) >= 0;
-      if (!fits(line, size, factor)) return false;
+      if (!fits(line, size, factor, squared_gaps)) return false;
     }
-    return true;
+    return sum_lanes(squared_gaps) <= kTypicalUlps * kTypicalUlps * nonzeros;
   }
 
   // Turns `count` lines of `size` bits into `size` lines of `count`.
@@ -93,11 +98,15 @@ struct MaskedOuterProduct {
     return -1;
   }
 
-  LINSTACK_INLINE bool fits(const float* line, Index size, float factor) const {
+  LINSTACK_INLINE bool fits(const float* line, Index size, float factor,
+                            Vector& squared_gaps) const {
     Words gaps{};
     for_each_vector(size, [&](Index at, auto part) LINSTACK_ALWAYS {
       const Vector value = part.get(line + at), product = factor * load(place_factors + at);
-      gaps |= (Words(value) - Words(product) + kUlps) & Words(value != 0.f);
+      const Words gap = (Words(value) - Words(product)) & Words(value != 0.f);
+      const Vector ulps = __builtin_convertvector(Integers(gap), Vector);
+      gaps |= gap + kUlps;
+      squared_gaps += ulps * ulps;
     });
     return !bits_of_lanes(gaps >= 2 * kUlps);
   }

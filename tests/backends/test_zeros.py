@@ -210,6 +210,18 @@ def test_one_entry_off_the_outer_product_counts(cpu_tile, change, place):
     torch.testing.assert_close(dx, dy, rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("most_ulps", [0, 14])
+def test_small_differences_throughout_are_not_taken_for_rounding(cpu_tile, most_ulps):
+    function, _, (weight, bias), x, dy = _layer("stacked")
+    dy = with_zeros(1 + 2**-23 * torch.randint(most_ulps + 1, dy.shape), 0.7)
+    dy[0], dy[..., 0], dy[..., 5] = 1, 1, 0  # So each entry is held against 1.
+    operands = x, torch.eye(256).expand_as(weight), bias
+    with threads(1), methods_used() as used:
+        dx = results(function, operands, dy, [True, False, False])[1]
+    assert ("tables" in used) == (most_ulps == 0)
+    assert torch.equal(dx, dy)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("rows", [256, 4096])
 @pytest.mark.parametrize(("pattern", "share"), [(with_zeros, MOSTLY), (below_a_head, 0.5)])
